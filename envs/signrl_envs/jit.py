@@ -1,0 +1,53 @@
+"""How this project calls Numba: one set of options, and a disk cache that notices every edit."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+LANES = 32
+"""Episodes simulated side by side: enough to hide the latency of a step, few enough to fill."""
+
+
+def inline(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that only compiled code calls. Inlined, it lets loops vectorise."""
+    return numba.njit(
+        function,
+        error_model="numpy",
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        **options,
+    )
+
+
+def jit(function: Callable[..., Any], nogil: bool = True) -> Any:
+    """Compile a function that Python calls, and keep it on disk."""
+    dispatcher = numba.njit(function, error_model="numpy", nogil=nogil, no_cfunc_wrapper=True)
+    keep_on_disk(dispatcher, function)
+    return dispatcher
+
+
+def keep_on_disk(compiled: Any, function: Callable[..., Any], key: str = "") -> None:
+    """
+    Cache `compiled`, the Numba form of `function`.
+
+    Numba checks only the function's own file, though it inlines code from others.
+    It names cache files after the function, so the name carries a digest of the rest.
+    """
+    digest = _source_digest(function.__module__.partition(".")[0])
+    function.__qualname__ += "_" + hashlib.sha256(digest + key.encode()).hexdigest()[:16]
+    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
+        compiled.enable_caching()
+
+
+@functools.cache
+def _source_digest(package: str) -> bytes:
+    folders = {Path(__import__(name).__path__[0]) for name in (package, __package__)}
+    sources = (path.read_bytes() for folder in folders for path in folder.rglob("*.py"))
+    compiled = (text for text in sources if b"numba" in text or b"signrl_envs.jit" in text)
+    return hashlib.sha256(b"".join(sorted(compiled))).digest()

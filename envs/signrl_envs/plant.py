@@ -1,0 +1,297 @@
+"""The description of a plant: its equations, its task and what varies between episodes."""
+
+import dataclasses
+import inspect
+import keyword
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from signrl_envs.ranges import Uniform, Value, Values, check_count, is_finite, limits, nominal
+
+Function = Callable[..., Any]
+
+ARGUMENTS = {
+    "dynamics": ("x", "u", "p", "t", "d", "w"),
+    "step": ("x", "u", "p", "t", "d", "w"),
+    "constrain": ("x", "p"),
+    "cost": ("x", "u", "p", "t", "r", "x_next"),
+    "reward": ("x", "u", "p", "t", "r", "x_next"),
+    "failed": ("x", "p", "t", "r"),
+    "done": ("x", "p", "t", "r"),
+    "observe": ("x", "p", "t", "r"),
+    "output": ("x", "p"),
+    "reference": ("p", "t"),
+}
+"""The arguments that each of a plant's functions may ask for."""
+
+INTEGRATORS = ("euler", "semi-implicit", "rk4")
+MAX_DELAY = 255
+MAX_STATES = 200
+ENV_SETTINGS = ("start", "reference", "delay", "sensor_noise", "dt", "substeps", "max_cost")
+"""What may be changed on a live env, beside the parameters."""
+
+
+class Sizes(NamedTuple):
+    states: int
+    actions: int
+    disturbances: int
+    noises: int
+    measurements: int
+    errors: int
+    integrals: int
+
+    def returned_by(self, role: str) -> int:
+        if role in ("dynamics", "step", "constrain"):
+            return self.states
+        return {"observe": self.measurements, "output": self.errors, "reference": self.errors}.get(role, 1)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plant:
+    """
+    A system to control, written as plain functions.
+
+    Each function asks for what it needs by the names of its arguments: the state `x`, the action `u`,
+    the parameters `p` (as in `p.mass`), the time `t`, the reference `r`, the disturbance `d`, standard
+    normal noise `w` and the next state `x_next`. All but `p` and `t` are NumPy arrays.
+
+    :param start: The first state. Any entry may be a `Uniform`.
+    :param actions: The (low, high) of each input, or a number of choices, of which `u[0]` is the index.
+    :param dynamics: Returns dx/dt, from any of x, u, p, t, d, w. Give this or `step`.
+    :param step: Returns the next state, from any of x, u, p, t, d, w.
+    :param constrain: Returns the state after hard stops or wrapping, from x and p. Follows each substep.
+    :param cost: The cost of one step, from any of x, u, p, t, r, x_next. Give this or `reward`.
+    :param reward: The reward of one step, from the same arguments.
+    :param failed: True where the plant has crashed, from any of x, p, t, r.
+        The episode ends, and scores below every episode that did not fail.
+    :param done: True where the task is over. The episode ends with no penalty.
+    :param observe: What the controller measures, from any of x, p, t, r. The whole state by default.
+    :param output: The signals that should follow `reference`, from x and p.
+        The errors, reference minus output, are appended to the observation.
+    :param reference: A set-point for each output (numbers or `Uniform`), or a function of t and p.
+    :param integral_limits: Appends the errors' integrals to the observation, each held within its limit.
+    :param params: Named numbers or `Uniform` ranges.
+    :param positive: The parameters for which a value of 0 or less is a mistake.
+    :param dt: The controller's sample time. Required with `dynamics`.
+    :param integrator: "rk4", "euler" or "semi-implicit".
+    :param substeps: Integration steps per sample.
+    :param velocities: The indices of the states that "semi-implicit" updates first.
+    :param max_steps: The length of an episode.
+    :param delay: Whole samples from a command to its effect, or a `Uniform` range of them.
+    :param sensor_noise: Standard deviation of the noise on each measurement, then on each error.
+    :param n_disturbances: The length of `d`; by default that of `u`.
+        If the equations do not ask for `d`, disturbances add to `u`.
+    :param n_noises: The length of `w`.
+    :param max_cost: A step that costs more has diverged, which is a failure. Also sets the size of the
+        penalty. By default, 100 times the largest cost seen under random actions.
+    :param observation_bounds: The (low, high) of each observation, for the observation space.
+    :param state_names: Labels for plots and tables.
+    :param draw: Returns an RGB picture from x, u, d and p. The default shows the values.
+    """
+
+    start: Values
+    actions: Sequence[tuple[float, float]] | tuple[float, float] | int
+    dynamics: Function | None = None
+    step: Function | None = None
+    constrain: Function | None = None
+    cost: Function | None = None
+    reward: Function | None = None
+    failed: Function | None = None
+    done: Function | None = None
+    observe: Function | None = None
+    output: Function | None = None
+    reference: Values | Function = ()
+    integral_limits: Values | None = None
+    params: Mapping[str, Value] = field(default_factory=dict)
+    positive: Sequence[str] = ()
+    dt: float | None = None
+    integrator: str = "rk4"
+    substeps: int = 1
+    velocities: Sequence[int] = ()
+    max_steps: int = 200
+    delay: int | Uniform = 0
+    sensor_noise: Values = 0.0
+    n_disturbances: int | None = None
+    n_noises: int = 1
+    max_cost: float | None = None
+    observation_bounds: Sequence[tuple[float, float]] | None = None
+    state_names: Sequence[str] = ()
+    draw: Function | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", dict(self.params))
+        self._check_functions()
+        self._check_settings()
+        self._check_lengths()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plant":
+        return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.
+
+    def replace(self, **changes: Any) -> "Plant":
+        """A copy with other values for any fields or parameters, by name."""
+        fields = [f.name for f in dataclasses.fields(self)]
+        if unknown := changes.keys() - {*fields, *self.params}:
+            raise ValueError(
+                f"The plant has no setting {min(unknown)!r}. Its parameters are {list(self.params)}, "
+                f"and you may also set {list(ENV_SETTINGS)}."
+            )
+        params = {**changes.pop("params", self.params)}
+        params |= {name: changes.pop(name) for name in self.params if name in changes}
+        return dataclasses.replace(self, params=params, **changes)
+
+    def make(self, max_episode_steps: int | None = None, render_mode: str | None = None, **changes: Any) -> gym.Env:
+        """A Gymnasium env of this plant, with any `changes` as for `replace`."""
+        if max_episode_steps is not None:
+            changes["max_steps"] = max_episode_steps
+        return gym.make(self.replace(**changes)._spec("Plant-v0"), render_mode=render_mode)
+
+    def register(self, env_id: str) -> None:
+        """Make this plant known to `gym.make` and to the command line."""
+        gym.registry[env_id] = self._spec(env_id)
+
+    def _spec(self, env_id: str) -> EnvSpec:
+        return EnvSpec(env_id, "signrl_envs.env:PlantEnv", max_episode_steps=self.max_steps, kwargs={"plant": self})
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {role: getattr(self, role) for role in ARGUMENTS if callable(getattr(self, role))}
+
+    @property
+    def sample_time(self) -> float:
+        return self.dt or 1.0
+
+    def arguments(self, role: str) -> tuple[str, ...]:
+        """What the function in this role asks for."""
+        parameters = inspect.signature(self.functions[role]).parameters.values()
+        return tuple(p.name for p in parameters if p.default is p.empty or p.name in ARGUMENTS[role])
+
+    def asks_for(self, argument: str) -> bool:
+        return any(argument in self.arguments(role) for role in self.functions)
+
+    def nominal_params(self) -> Any:
+        """`p`, with every range at its middle."""
+        return namedtuple("Params", self.params)(*nominal("params", list(self.params.values())).tolist())  # type: ignore[misc]
+
+    @cached_property
+    def action_bounds(self) -> np.ndarray:
+        """Two rows: the lowest and the highest value of each input."""
+        if isinstance(self.actions, int):
+            check_count("actions", self.actions, lowest=2)
+            return np.array([[0.0], [self.actions - 1.0]])
+        bounds = np.array(self.actions, dtype=np.float32, ndmin=2)
+        if bounds.shape[1:] != (2,) or not np.isfinite(bounds).all() or (bounds[:, 0] >= bounds[:, 1]).any():
+            raise ValueError(
+                f"`actions` is {self.actions!r}. Give a finite (low, high) for each input, as in [(-1, 1), (0, 5)]."
+            )
+        return bounds.T.astype(float)
+
+    def action_space(self) -> spaces.Space:
+        if isinstance(self.actions, int):
+            return spaces.Discrete(self.actions)
+        low, high = self.action_bounds.astype(np.float32)
+        return spaces.Box(low, high)
+
+    def observation_space(self) -> spaces.Box:
+        size = self.sizes.measurements + self.sizes.errors + self.sizes.integrals
+        # The largest float32 rather than infinity, of which Gymnasium's checker warns.
+        widest = np.finfo(np.float32).max / 2
+        bounds = np.clip(self.observation_bounds or [(-widest, widest)] * size, -widest, widest).astype(np.float32)
+        if bounds.shape != (size, 2):
+            raise ValueError(f"`observation_bounds` is {self.observation_bounds!r}. Give {size} pairs of (low, high).")
+        return spaces.Box(bounds[:, 0], bounds[:, 1])
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """The length of each signal, found by calling each function once."""
+        x, u = nominal("start", self.start), self.action_bounds.mean(axis=0)
+        own_input = self.asks_for("d") and self.n_disturbances is not None
+        values: dict[str, Any] = {"x": x, "x_next": x, "u": u, "p": self.nominal_params(), "t": 0.0}
+        values["d"] = np.zeros(self.n_disturbances if own_input else len(u))  # type: ignore[arg-type]
+        values["w"] = np.zeros(self.n_noises if self.asks_for("w") else 0)
+
+        def call(role: str, size: int | None = None) -> np.ndarray:
+            arguments = {name: values[name] if name in "pt" else values[name].copy() for name in self.arguments(role)}
+            with np.errstate(all="ignore"):
+                result = self.functions[role](**arguments)
+            if result is None or np.asarray(result).dtype.kind not in "biuf" or size not in (None, np.size(result)):
+                raise ValueError(f"`{role}` returned {result!r}. It must return {size or 'one or more'} number(s).")
+            return np.ravel(result).astype(float)
+
+        values["r"] = call("reference") if callable(self.reference) else nominal("reference", self.reference)
+        errors = len(values["r"])
+        if bool(errors) != bool(self.output):
+            raise ValueError(
+                f"`output` is {self.output!r} and `reference` is {self.reference!r}. Give both or neither."
+            )
+        measurements = len(call("observe")) if self.observe else len(x)
+        integrals = 0 if self.integral_limits is None else errors
+        sizes = Sizes(len(x), len(u), len(values["d"]), len(values["w"]), measurements, errors, integrals)
+        for role in self.functions:
+            call(role, sizes.returned_by(role))
+        return sizes
+
+    def _check_functions(self) -> None:
+        for role in ARGUMENTS.keys() - {"reference"}:
+            if getattr(self, role) is not None and not callable(getattr(self, role)):
+                raise ValueError(f"`{role}` is {getattr(self, role)!r}. Give a function.")
+        for one, other in (("dynamics", "step"), ("cost", "reward")):
+            if (one in self.functions) == (other in self.functions):
+                raise ValueError(f"A plant needs either `{one}` or `{other}`. Give exactly one of them.")
+        for role in self.functions:
+            if unknown := [name for name in self.arguments(role) if name not in ARGUMENTS[role]]:
+                raise ValueError(
+                    f"`{role}` has an argument named {unknown[0]!r}. Arguments are passed by name: "
+                    f"use any of {', '.join(ARGUMENTS[role])} (x is the state, u the action, p the parameters)."
+                )
+
+    def _check_settings(self) -> None:
+        taken = {f.name for f in dataclasses.fields(self)} | {"state", "plant", "simulation", "edits", *dir(gym.Env)}
+        for name, value in self.params.items():
+            if not str(name).isidentifier() or keyword.iskeyword(name) or name[0] == "_" or name in taken:
+                raise ValueError(f"`params` has the name {name!r}, which is reserved or not an identifier. Rename it.")
+            if not (is_finite(value) or isinstance(value, Uniform)):
+                raise ValueError(
+                    f"Parameter `{name}` is {value!r}. Give a finite number or a Uniform; keep matrices in globals."
+                )
+            if name in self.positive and limits(name, value).min() <= 0:
+                raise ValueError(f"Parameter `{name}` is {value!r}. Give a positive number.")
+        for name in ("substeps", "max_steps", "n_noises"):
+            check_count(name, getattr(self, name))
+        if self.n_disturbances is not None:
+            check_count("n_disturbances", self.n_disturbances)
+        for name, value, required in (("dt", self.dt, self.dynamics), ("max_cost", self.max_cost, False)):
+            if (required or value is not None) and not (is_finite(value) and value > 0):  # type: ignore[operator]
+                raise ValueError(f"`{name}` is {value!r}. Give a positive number.")
+        if self.integrator not in INTEGRATORS:
+            raise ValueError(f"`integrator` is {self.integrator!r}. Choose from {INTEGRATORS}.")
+        if self.step and self.substeps != 1:
+            raise ValueError(f"`substeps` is {self.substeps}, but `step` is not integrated. Leave it at 1.")
+        delay = limits("delay", self.delay, 1)
+        if (delay % 1).any() or delay.min() < 0 or delay.max() > MAX_DELAY:
+            raise ValueError(f"`delay` is {self.delay!r}. Give whole samples, from 0 to {MAX_DELAY}.")
+
+    def _check_lengths(self) -> None:
+        states = limits("start", self.start).shape[1]
+        if not 1 <= states <= MAX_STATES:
+            raise ValueError(f"`start` has {states} entries. A plant has from 1 to {MAX_STATES} states.")
+        if self.integrator == "semi-implicit" and not (self.velocities and set(self.velocities) <= set(range(states))):
+            raise ValueError(
+                f"`velocities` is {self.velocities!r}. The semi-implicit integrator needs the indices "
+                "of the states that are velocities, as in (1, 3)."
+            )
+        if len(self.state_names) not in (0, states):
+            raise ValueError(f"`state_names` is {self.state_names!r}. Give {states} names.")
+        if limits("sensor_noise", self.sensor_noise, self.sizes.measurements + self.sizes.errors).min() < 0:
+            raise ValueError(f"`sensor_noise` is {self.sensor_noise!r}. Give standard deviations, 0 or more.")
+        if self.integral_limits is not None and (
+            not self.output or limits("integral_limits", self.integral_limits, self.sizes.errors).min() <= 0
+        ):
+            raise ValueError(f"`integral_limits` is {self.integral_limits!r}. Give a positive limit for each `output`.")

@@ -1,0 +1,89 @@
+"""Disturbances over time, built from impulses, steps and noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from signrl_envs import noise
+from signrl_envs.jit import jit
+from signrl_envs.ranges import Value, Values, limits
+
+# The columns of a table of events. Start, length and size take two each, for the ends of their range.
+_INPUT, _START, _LENGTH, _SIZE, _STD, _COLUMNS = 0, 1, 3, 5, 7, 8
+
+
+@dataclass(frozen=True)
+class Impulse:
+    """`size` during the one step numbered `at`, counting from 0. Either may be a `Uniform`."""
+
+    at: Value
+    size: Values
+
+
+@dataclass(frozen=True)
+class Step:
+    """`size` from step `at` on, for `length` steps or to the end. Each may be a `Uniform`."""
+
+    at: Value
+    size: Values
+    length: Value | None = None
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Gaussian noise, new at each step from `at` on, and determined by the episode's seed."""
+
+    std: Values
+    at: Value = 0
+    length: Value | None = None
+
+
+Event = Impulse | Step | Noise
+
+PAPER_SCHEDULE: tuple[Event, ...] = (
+    *(Impulse(at, 15.0) for at in (200, 225, 250)),
+    Step(701, 8.0, length=49),
+    *(Impulse(at, -15.0) for at in (1300, 1325, 1350)),
+    Step(1701, -8.0, length=49),
+)
+"""The forces in newtons that the SIGNRL paper's authors recorded, for episodes of 2,000 steps."""
+
+
+def tabulate(schedule: Sequence[Event], n_inputs: int) -> np.ndarray:
+    """One row for each event and input. A lone size applies to every input."""
+    rows = []
+    for event in schedule:
+        if not isinstance(event, Event):
+            raise ValueError(f"`schedule` holds {event!r}. Build it from Impulse, Step and Noise.")
+        length = 1 if isinstance(event, Impulse) else event.length
+        starts = limits("at", event.at, 1)[:, 0]
+        lengths = (math.inf, math.inf) if length is None else limits("length", length, 1)[:, 0]
+        sizes = limits("size", getattr(event, "size", 0.0), n_inputs)
+        stds = limits("std", getattr(event, "std", 0.0), n_inputs)[1]
+        if min(starts[0], lengths[0], stds.min()) < 0:
+            raise ValueError(f"`schedule` holds {event!r}. Its `at`, `length` and `std` must be 0 or more.")
+        rows += [(i, *starts, *lengths, *sizes[:, i], stds[i]) for i in range(n_inputs)]
+    return np.array(rows, dtype=float).reshape(-1, _COLUMNS)
+
+
+@jit
+def add_events(events: np.ndarray, first: int, seeds: np.ndarray, step: int, out: np.ndarray) -> None:
+    """
+    Add what the events exert at this step to out[input, episode].
+
+    :param first: The number of the first row, which gives each row its own random numbers.
+    """
+    for row in range(len(events)):
+        event, i = events[row], int(events[row, _INPUT])
+        if step + 1 <= event[_START] or step >= event[_START + 1] + event[_LENGTH + 1]:
+            continue
+        # An event's inputs share its timing, but not its size or its noise.
+        timing, own = noise.DISTURBANCE + 4 * (first + row - i), noise.DISTURBANCE + 4 * (first + row)
+        for k in range(len(seeds)):
+            start = np.floor(noise.between(event[_START], event[_START + 1], seeds[k], timing))
+            if start <= step < start + noise.between(event[_LENGTH], event[_LENGTH + 1], seeds[k], timing + 1):
+                out[i, k] += noise.between(event[_SIZE], event[_SIZE + 1], seeds[k], own + 2)
+                if event[_STD] > 0:
+                    out[i, k] += event[_STD] * noise.normal(seeds[k], step, own + 3)

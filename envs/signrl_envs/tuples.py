@@ -1,0 +1,119 @@
+"""
+Short vectors as tuples of floats, with one meaning in Python and in Numba.
+
+Compiled, a tuple lives in registers, so a loop over episodes vectorises.
+Each function is followed by its compiled form, which is the same thing unrolled.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, overload, type_callable
+from numba.np.arrayobj import populate_array
+
+Vector = tuple[float, ...]
+
+
+def _vector(size: int) -> Any:
+    return types.Tuple([types.float64] * size)
+
+
+def _compiled_form(function: Callable[..., Any], typer: Callable[..., Any]) -> Any:
+    """Register a generator of LLVM code for `function`, whose result has the type `typer` gives."""
+    type_callable(function)(lambda context: typer)
+    return lower_builtin(function, types.VarArg(types.Any))
+
+
+def _cells(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """Pointers to one lane of a field."""
+    rows, lanes = signature.args[0].shape
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return [builder.gep(data, [builder.add(args[1], args[1].type(i * lanes))], inbounds=True) for i in range(rows)]
+
+
+def column(field: np.ndarray, lane: int) -> Vector:
+    """The values that one lane holds in a field."""
+    return tuple(field[:, lane].tolist())
+
+
+@_compiled_form(column, lambda field, lane: _vector(field.shape[0]))
+def _column(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    values = [builder.load(cell) for cell in _cells(context, builder, signature, args)]
+    return context.make_tuple(builder, signature.return_type, values)
+
+
+def put(field: np.ndarray, lane: int, values: Vector) -> None:
+    """Set the values that one lane holds in a field."""
+    field[:, lane] = values
+
+
+@_compiled_form(put, lambda field, lane, values: types.none)
+def _put(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    for i, cell in enumerate(_cells(context, builder, signature, args)):
+        builder.store(builder.extract_value(args[2], i), cell)
+    return context.get_dummy_value()
+
+
+def add_scaled(x: Vector, scale: float, y: Vector) -> Vector:
+    """x + scale * y."""
+    return tuple([a + scale * b for a, b in zip(x, y, strict=True)])
+
+
+@_compiled_form(add_scaled, lambda x, scale, y: x)
+def _add_scaled(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    x, y = (cgutils.unpack_tuple(builder, args[i]) for i in (0, 2))
+    values = [builder.fadd(a, builder.fmul(args[1], b)) for a, b in zip(x, y, strict=True)]
+    return context.make_tuple(builder, signature.return_type, values)
+
+
+def as_array(x: Vector) -> np.ndarray:
+    """A fresh array. The compiled one is on the stack, and must not outlive the caller."""
+    return np.array(x)
+
+
+@_compiled_form(as_array, lambda x: types.float64[::1])
+def _as_array(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    size, itemsize = (context.get_constant(types.intp, n) for n in (len(signature.args[0]), 8))
+    data = builder.bitcast(
+        cgutils.alloca_once_value(builder, args[0]), context.get_data_type(types.float64).as_pointer()
+    )
+    array = context.make_array(signature.return_type)(context, builder)
+    populate_array(array, data=data, shape=[size], strides=[itemsize], itemsize=itemsize, meminfo=None)
+    return array._getvalue()
+
+
+def as_vector(values: Any, like: Vector) -> Vector:
+    """What a user's function returned (a number, tuple, list or array), as long as `like`."""
+    vector = tuple(np.asarray(values, dtype=float).ravel().tolist())
+    if len(vector) != len(like):
+        raise ValueError(f"A plant's function returned {values!r}. It must always return {len(like)} values.")
+    return vector
+
+
+@intrinsic
+def _to_floats(typing_context: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.cast(builder, args[0], values, signature.return_type)
+
+    return _vector(len(values))(values), generate
+
+
+@overload(as_vector, jit_options={"forceinline": True})
+def _as_vector(values, like):  # type: ignore[no-untyped-def]
+    size = len(like)
+    if isinstance(values, types.BaseTuple):
+        return lambda values, like: _to_floats(values)
+    if not isinstance(values, types.Array | types.List):
+        return lambda values, like: (values * 1.0,)
+
+    def unpack(values, like):  # type: ignore[no-untyped-def]
+        flat = np.asarray(values).ravel()
+        if len(flat) != size:
+            raise ValueError
+        return _to_floats(numba.np.unsafe.ndarray.to_fixed_tuple(flat, size))
+
+    return unpack
