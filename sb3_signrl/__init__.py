@@ -1,0 +1,49 @@
+"""SIGNRL for Stable-Baselines3. Importing this registers the envs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import signrl_envs
+
+if TYPE_CHECKING:
+    from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+    from sb3_signrl.settings import PAPER_HYPERPARAMS
+    from sb3_signrl.signrl import SIGNRL
+    from signrl_envs import (
+        PAPER_SCHEDULE,
+        DisturbanceWrapper,
+        Impulse,
+        Noise,
+        Plant,
+        PlantEnv,
+        PlantError,
+        Step,
+        Uniform,
+    )
+
+__all__ = [
+    "PAPER_HYPERPARAMS",
+    "PAPER_SCHEDULE",
+    "SIGNRL",
+    "DisturbanceWrapper",
+    "Impulse",
+    "LinearPolicy",
+    "MlpPolicy",
+    "MultiInputPolicy",
+    "Noise",
+    "Plant",
+    "PlantEnv",
+    "PlantError",
+    "Step",
+    "Uniform",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch and SB3 only when they are needed, so that `signrl --help` is quick."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in signrl_envs.__all__:
+        return getattr(signrl_envs, name)
+    module = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "settings"}.get(name, "policies")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,0 +1,76 @@
+"""Gymnasium's spaces as flat vectors: observations in, actions out."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_signrl.forward import CHOOSE, SQUASH, THRESHOLD
+
+SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def parts(space: spaces.Space) -> Iterator[tuple[Any, Any, slice]]:
+    """The key (None outside a Dict), the space and the place in the flat vector of each part of an observation."""
+    start = 0
+    for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
+        if not isinstance(part, SUPPORTED):
+            raise ValueError(
+                f"`env` observes {part}. Use Box, Discrete, MultiDiscrete or MultiBinary, or a flat Dict of them; "
+                "gymnasium.wrappers.FlattenObservation converts most others."
+            )
+        size = spaces.flatdim(part)
+        yield key, part, slice(start, start + size)
+        start += size
+
+
+def encode(space: Any, observations: Any) -> np.ndarray:
+    """One row of float64 for each observation of a batch. Choices become one-hot."""
+    if isinstance(space, spaces.Dict):
+        return np.hstack([encode(part, observations[key]) for key, part in space.items()])
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return np.array(observations, dtype=float, order="C").reshape(-1, spaces.flatdim(space))
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    choices = np.reshape(observations, (-1, len(counts))).astype(np.int64) - np.ravel(space.start)
+    if (choices < 0).any() or (choices >= counts).any():
+        raise ValueError(f"The observation {observations!r} lies outside its space, {space}. Correct one of the two.")
+    rows = np.zeros((len(choices), counts.sum()))
+    np.put_along_axis(rows, choices + counts.cumsum() - counts, 1.0, axis=1)
+    return rows
+
+
+def measured_inputs(space: spaces.Space) -> np.ndarray:
+    """Which inputs have units of their own, and so need normalising. Pixels and choices do not."""
+    flags = [[isinstance(p, spaces.Box) and not is_image_space(p)] * spaces.flatdim(p) for _, p, _ in parts(space)]
+    return np.concatenate(flags)
+
+
+def action_head(space: Any) -> tuple[int, np.ndarray, np.ndarray, int]:
+    """The kind of action map, the lowest and highest value of each action, and the outputs needed."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+        # Many envs spell "unbounded" as the largest float32.
+        if not (np.abs([low, high]) < 1e30).all():
+            raise ValueError(
+                f"`env` has unbounded actions, {space}. SIGNRL scales its output to the bounds, so give finite ones."
+            )
+        return SQUASH, low, high, len(low)
+    if isinstance(space, spaces.MultiBinary):
+        size = spaces.flatdim(space)
+        return THRESHOLD, np.zeros(size), np.ones(size), size
+    if not isinstance(space, SUPPORTED):
+        raise ValueError(f"`env` has the actions {space}. Use Box, Discrete, MultiDiscrete or MultiBinary.")
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    low = np.ravel(space.start).astype(float)
+    return CHOOSE, low, low + counts - 1, int(counts.sum())
+
+
+def decoder(space: Any) -> Callable[[np.ndarray], Any]:
+    """A function that copies float64 actions, already in the space's shape, to its type."""
+    dtype = space.dtype
+    if isinstance(space, spaces.Box) and dtype.kind != "f":
+        return lambda actions: actions.round().astype(dtype)
+    return operator.methodcaller("astype", dtype)

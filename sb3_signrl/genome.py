@@ -1,0 +1,81 @@
+"""
+How a particle's position becomes a network's weights.
+
+Each tensor (a layer's matrix, or its biases) has a unit, and may have a gain that the particle carries:
+weight = centre + unit * exp(gain) * coordinate. The right scale differs twentyfold between tasks,
+and one gain can find it in a few generations where a hundred weights would each have to.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from signrl_envs.jit import jit
+
+# Units as multiples of Glorot's standard deviation, and how far one unit of a gain's coordinate moves its logarithm.
+FIRST = {"weight": 2.5, "bias": 2.5, "rate": 0.3}
+HIDDEN = {"weight": 0.5, "bias": 0.5, "rate": 0.3}
+LAST = {"weight": 0.5, "bias": 0.1, "rate": 0.45}
+
+_WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence only nudges them.
+
+
+class Genome(NamedTuple):
+    ends: np.ndarray  # Where each tensor ends.
+    unit: np.ndarray
+    rate: np.ndarray  # Empty where particles carry no gains.
+    centre: np.ndarray
+
+    @classmethod
+    def of(cls, policy: nn.Module, plain: bool, adapt_gains: bool) -> "Genome":
+        """:param plain: Whether every unit is Glorot's standard deviation itself."""
+        owners = {id(p): module for module in policy.modules() for p in module.parameters(recurse=False)}
+        tensors = list(policy.parameters())
+        # A bias takes its scale from the matrix beside it.
+        matrices = [
+            p if p.ndim > 1 else next((m for m in owners[id(p)].parameters(False) if m.ndim > 1), None) for p in tensors
+        ]
+        layers = [matrix for matrix in matrices if matrix is not None]
+        unit, rate, centre = [], [], []
+        for tensor, matrix in zip(tensors, matrices, strict=True):
+            place = LAST if matrix is layers[-1] else FIRST if matrix is layers[0] else HIDDEN
+            rate.append(place["rate"])
+            if matrix is None:  # Such as LayerNorm's scale, which belongs near its initial value.
+                unit.append(0.02)
+                centre.append(tensor.detach().numpy().ravel())
+                continue
+            glorot = math.sqrt(2 / (matrix.numel() / matrix.shape[0] + matrix.numel() / matrix.shape[1]))
+            unit.append(glorot * (1.0 if plain else place["weight" if tensor is matrix else "bias"]))
+            centre.append(np.zeros(tensor.numel(), np.float32))
+        ends = np.cumsum([tensor.numel() for tensor in tensors])
+        return cls(ends, np.array(unit), np.array(rate if adapt_gains else [], float), np.concatenate(centre))
+
+    @property
+    def n_coordinates(self) -> int:
+        return len(self.centre) + len(self.rate)
+
+    def around(self, weights: np.ndarray) -> tuple["Genome", np.ndarray]:
+        """A genome whose units suit these weights, and their position in it."""
+        tensors = np.split(weights - self.centre, self.ends[:-1])
+        sizes = np.maximum([np.sqrt(np.mean(np.square(tensor))) for tensor in tensors], 0.1 * self.unit)
+        unit = sizes / _WARM_SIZE
+        position = np.concatenate(
+            [*(tensor / u for tensor, u in zip(tensors, unit, strict=True)), np.zeros(len(self.rate))]
+        )
+        return self._replace(unit=unit), position.astype(np.float32)
+
+
+@jit
+def decode(genome: Genome, positions: np.ndarray, weights: np.ndarray) -> None:
+    """Fill a row of `weights` for each row of `positions`."""
+    for k in range(len(positions)):
+        start = 0
+        for t, end in enumerate(genome.ends):
+            gain = genome.rate[t] * positions[k, len(genome.centre) + t] if len(genome.rate) else 0.0
+            scale = np.float32(genome.unit[t] * math.exp(gain))
+            source, centre, target = positions[k, start:end], genome.centre[start:end], weights[k, start:end]
+            for i in range(len(target)):
+                target[i] = centre[i] + scale * source[i]
+            start = end

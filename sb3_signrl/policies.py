@@ -1,0 +1,238 @@
+"""SB3 policies. They are ordinary torch modules, and run through the compiled forward pass."""
+
+import copy
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, create_mlp
+from torch import nn
+
+from sb3_signrl import encoding
+from sb3_signrl.actor import make_actor
+from sb3_signrl.checks import check_memory
+from sb3_signrl.forward import Architecture
+from sb3_signrl.network import Controllers, Network
+from signrl_envs.ranges import check_count
+
+
+class MlpPolicy(BasePolicy):
+    """
+    A deterministic feed-forward controller that holds its own observation statistics.
+
+    Continuous actions are tanh scaled to the bounds. A discrete action is the largest output of its group.
+
+    :param net_arch: The sizes of the hidden layers; one layer of 20 by default.
+    :param activation_fn: `Tanh` and `ReLU` are compiled. Any other runs through torch.
+    :param features_extractor_class: Runs through torch on normalised observations. The swarm trains its weights too.
+    """
+
+    default_arch: tuple[int, ...] = (20,)
+    default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+    mean: torch.Tensor
+    gain: torch.Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        net_arch: list[int] | dict[str, list[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.Tanh,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+    ) -> None:
+        extractor = features_extractor_class or self.default_extractor
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class=extractor,
+            features_extractor_kwargs=dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            squash_output=isinstance(action_space, spaces.Box),
+        )
+        if any(getattr(type(self), name) is not getattr(MlpPolicy, name) for name in ("forward", "_predict")):
+            raise ValueError(
+                f"`policy` is {type(self).__name__}, whose `forward` would not train. Override `outputs` instead."
+            )
+        self.net_arch, self.activation_fn = _hidden_sizes(net_arch, self.default_arch), activation_fn
+        if not (isinstance(activation_fn, type) and issubclass(activation_fn, nn.Module)):
+            raise ValueError(f"`activation_fn` is {activation_fn!r}. Give a class, such as torch.nn.ReLU.")
+        self._parts = list(encoding.parts(observation_space))
+        head, low, high, n_outputs = encoding.action_head(action_space)
+        self.features_extractor = self.make_features_extractor()
+        widths = [self.features_extractor.features_dim, *self.net_arch, n_outputs]
+        n_weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))
+        check_memory(16 * n_weights, f"`net_arch`={self.net_arch}", "Use smaller layers.")
+        self.layers = nn.Sequential(*create_mlp(widths[0], n_outputs, self.net_arch, activation_fn))
+        self.train(False)
+
+        gain = torch.ones(spaces.flatdim(observation_space), dtype=torch.float64)
+        for _, part, place in self._parts:
+            gain[place] = 1 / 255 if normalize_images and is_image_space(part) else 1.0
+        self.register_buffer("mean", torch.zeros_like(gain))
+        self.register_buffer("gain", gain)
+        sizes = np.array([len(gain), *self.net_arch, n_outputs], np.int64)
+        self._architecture = Architecture(sizes, activation_fn is nn.ReLU, head, low, high, math.inf)
+        self._lowered: _Lowered | None = None
+
+    def outputs(self, inputs: torch.Tensor) -> torch.Tensor:
+        """The last layer's values for a batch of flat, normalised observations."""
+        shaped = {
+            key: inputs[:, place].reshape(-1, *part.shape)
+            if isinstance(part, spaces.Box | spaces.MultiBinary)
+            else inputs[:, place]
+            for key, part, place in self._parts
+        }
+        return self.layers(self.features_extractor(shaped.get(None, shaped)))
+
+    def lower(self) -> tuple[Network, Controllers]:
+        """The network, and its one controller as arrays that share this policy's memory."""
+        lowered = self._current()
+        return lowered.network, lowered.controller
+
+    def torch_only(self) -> str | None:
+        """The name of the part that has no compiled form, if there is one."""
+        extractor = self.features_extractor
+        if type(self).outputs is not MlpPolicy.outputs:
+            return f"the policy {type(self).__name__}"
+        if type(extractor) not in (FlattenExtractor, CombinedExtractor) or list(extractor.parameters()):
+            return f"the features extractor {type(extractor).__name__}"
+        if self.net_arch and self.activation_fn not in (nn.Tanh, nn.ReLU):
+            return f"the activation {self.activation_fn.__name__}"
+        return None
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The action for one observation or for a batch. There is no randomness, so `deterministic` is ignored."""
+        lowered = self._current()
+        if type(observation) is np.ndarray and observation.shape == lowered.flat_shape:
+            inputs, batched = observation.astype(float), False
+        else:
+            inputs, batched = self._encode(observation)
+        if inputs.size == lowered.n_inputs:
+            actions = np.empty(lowered.n_actions)
+            lowered.actor(inputs.ravel(), actions)
+        else:
+            actions = lowered.network.act(lowered.controller, inputs)[0]
+        shape = (-1, *lowered.action_shape) if batched else lowered.action_shape
+        return lowered.decode(actions.reshape(shape)), state
+
+    def forward(self, observation: Any, deterministic: bool = True) -> torch.Tensor:
+        """`predict` on tensors. It is not differentiable."""
+        return torch.as_tensor(self.predict(observation)[0])
+
+    def _predict(self, observation: Any, deterministic: bool = True) -> torch.Tensor:
+        # SB3 expects a squashed action in [-1, 1] here.
+        action = self.predict(observation)[0]
+        return torch.as_tensor(self.scale_action(action) if self.squash_output else action)
+
+    def _encode(self, observation: Any) -> tuple[np.ndarray, bool]:
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("`observation` is the (observation, info) pair that `reset` returns. Pass its first item.")
+        arrays = {
+            key: maybe_transpose(np.asarray(observation if key is None else observation[key]), part)
+            for key, part, _ in self._parts
+        }
+        observation = arrays.get(None, arrays)
+        batched = self.is_vectorized_observation(observation)
+        return encoding.encode(self.observation_space, observation), batched
+
+    def _current(self) -> "_Lowered":
+        if self._lowered is None or not self._lowered.shares_memory():
+            self._lowered = _Lowered(self)
+        return self._lowered
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_lowered": None}
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")
+        return super()._get_constructor_parameters() | {name: getattr(self, name) for name in names}
+
+
+class LinearPolicy(MlpPolicy):
+    """No hidden layer: state feedback with a bias, squashed to the action's bounds."""
+
+    default_arch = ()
+
+
+class MultiInputPolicy(MlpPolicy):
+    """`MlpPolicy` for Dict observations."""
+
+    default_extractor = CombinedExtractor
+
+
+def _hidden_sizes(net_arch: Any, default: tuple[int, ...]) -> list[int]:
+    if isinstance(net_arch, dict):  # A2C's form. There is no critic here.
+        net_arch = net_arch.get("pi", [])
+    if not isinstance(net_arch, list | tuple | None):
+        raise ValueError(f"`net_arch` is {net_arch!r}. Give a list of layer sizes, such as [20].")
+    for size in net_arch or ():
+        check_count("net_arch", size)
+    return list(default if net_arch is None else net_arch)
+
+
+class _Lowered:
+    """
+    A policy as arrays. Its tensors are re-seated on them, so an edit on either side shows on the other
+    and nothing is copied per generation or per prediction.
+    """
+
+    def __init__(self, policy: MlpPolicy) -> None:
+        space = policy.observation_space
+        body = _TorchBody(policy) if policy.torch_only() else None
+        self.network = Network(space, policy.action_space, policy._architecture, body)
+        self.controller = Controllers(
+            _seat(list(policy.parameters()), np.float32),
+            _seat([policy.mean], np.float64),
+            _seat([policy.gain], np.float64),
+        )
+        holders = [holder for module in policy.modules() for holder in (module._parameters, module._buffers)]
+        self._seats = [
+            (h, name, tensor.data_ptr()) for h in holders for name, tensor in h.items() if tensor is not None
+        ]
+        self.actor = make_actor(self.network, self.controller, 0)
+        self.decode = encoding.decoder(policy.action_space)
+        self.n_inputs, self.n_actions = self.network.n_inputs, len(policy._architecture.low)
+        self.flat_shape = (self.n_inputs,) if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+        self.action_shape = policy.action_space.shape or ()
+
+    def shares_memory(self) -> bool:
+        """False once something, such as `load_from_vector`, has given a tensor new memory."""
+        return all([holder[name].data_ptr() == address for holder, name, address in self._seats])  # noqa: C419
+
+
+def _seat(tensors: list[Any], dtype: Any) -> np.ndarray:
+    flat = np.concatenate([tensor.detach().cpu().numpy().ravel() for tensor in tensors], dtype=dtype)
+    start = 0
+    for tensor in tensors:
+        tensor.data = torch.from_numpy(flat[start : start + tensor.numel()]).view(tensor.shape)
+        start += tensor.numel()
+    return flat[None]
+
+
+class _TorchBody:
+    """Runs a private copy of the policy with any given weights."""
+
+    def __init__(self, policy: MlpPolicy) -> None:
+        self.policy = copy.deepcopy(policy).train(False)
+        self.weights = _seat(list(self.policy.parameters()), np.float32)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _TorchBody, (self.policy,)
+
+    def __call__(self, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        self.weights[0] = weights
+        with torch.no_grad():
+            return self.policy.outputs(torch.from_numpy(inputs.astype(np.float32))).numpy()

@@ -1,0 +1,3 @@
+# pyswarms applies this in place of its own logging set-up. It changes nothing.
+version: 1
+incremental: true

@@ -1,0 +1,72 @@
+"""What every back end does: play episodes with given controllers and seeds."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_signrl.network import Controllers
+from sb3_signrl.tally import STEPS
+
+
+class Rules(NamedTuple):
+    """How episodes are scored and when they are cut short."""
+
+    gamma: float = 1.0
+    horizon: int | None = None
+    episode_limit: int = 100_000
+    deadline: float | None = None  # As time.time().
+
+    @property
+    def max_steps(self) -> int:
+        return self.horizon or self.episode_limit
+
+    def check_cut(self) -> None:
+        """Call when an episode is still running after `max_steps`."""
+        if self.horizon is None:
+            raise ValueError(
+                f"An episode had not ended after `episode_limit`={self.episode_limit:,} steps. Wrap the env in "
+                "TimeLimit, pass `horizon` to train on the first steps of each episode, or raise `episode_limit`."
+            )
+
+    def check_time(self) -> None:
+        if self.deadline is not None and time.time() > self.deadline:
+            raise Stop
+
+
+class Stop(Exception):
+    """Training ends now. The generation in hand is dropped, since part of one cannot be ranked."""
+
+
+class Episodes(NamedTuple):
+    """A row for each episode, in the order asked for. A return is NaN if anything in the episode was."""
+
+    returns: np.ndarray  # Discounted, Eq. 5.
+    totals: np.ndarray  # Undiscounted.
+    tallies: np.ndarray
+    infos: list[dict[str, Any]] | None = None  # What SB3 logs from each last step.
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.tallies[:, STEPS]
+
+
+def logged_part(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: info[key] for key in ("episode", "is_success") if key in info}
+
+
+def dealing_order(seeds: np.ndarray) -> np.ndarray:
+    """A shuffle that differs each generation, so no particle is tied to one env or one place in a data set."""
+    return np.random.default_rng(seeds[0]).permutation(len(seeds))
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
+        """Play episode k with controller which[k], from `reset(seed=seeds[k])`."""
+
+    def commit(self, episodes: Episodes) -> None:  # noqa: B027
+        """Called once the swarm has accepted these episodes."""

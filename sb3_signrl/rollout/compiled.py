@@ -1,0 +1,83 @@
+"""The `compiled` back end: the kernel, on as many threads as the work repays."""
+
+from concurrent.futures import Executor
+
+import numpy as np
+
+from sb3_signrl.network import Controllers, Network
+from sb3_signrl.rollout import kernel
+from sb3_signrl.rollout.base import Backend, Episodes, Rules
+from sb3_signrl.rollout.scene import Scene
+from sb3_signrl.tally import empty_tallies
+from signrl_envs.compiler import is_built_in
+from signrl_envs.jit import LANES
+from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code, verify
+
+_WORK_PER_THREAD = 3e6  # Steps times weights. With less, waking a thread costs more than it saves.
+_NO_TRACE = np.empty((0, 0, 0))
+
+
+class CompiledBackend(Backend):
+    name = "compiled"
+
+    def __init__(
+        self, scene: Scene, network: Network, rules: Rules, pool: Executor | None = None, n_threads: int = 1
+    ) -> None:
+        self.scene, self.network, self.rules, self.pool, self.n_threads = scene, network, rules, pool, n_threads
+        self.n_steps = min(rules.max_steps, scene.time_limit or rules.max_steps)
+        self._simulations = [Simulation(scene.plant, compiled=True)]
+        if not is_built_in(scene.plant):
+            verify(self._simulations[0])
+        sizes = network.architecture.sizes
+        self._n_weights = int((sizes[:-1] + 1) @ sizes[1:])
+        self._blocks = [self._block(self._simulations[0])]
+        # A user's plant may cost far more per step than its controller does.
+        self._work = self.n_steps * max(self._n_weights, 100 if is_built_in(scene.plant) else 500)
+
+    def run(
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, trace: np.ndarray = _NO_TRACE
+    ) -> Episodes:
+        n = len(seeds)
+        sums, tallies = np.empty((n, 2)), empty_tallies(n, self.network.n_inputs)
+        net, events, gamma = self.network.architecture, self.scene.events, float(self.rules.gamma)
+
+        def play(block: kernel.Block, part: slice) -> int:
+            jobs = (which[part], seeds[part], events, self.n_steps, gamma)
+            return kernel.play(block, net, controllers, *jobs, sums[part], tallies[part], trace[part])
+
+        n_packs = -(-n // LANES)
+        n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
+        while len(self._blocks) < n_threads:
+            first = self._simulations[0]
+            self._simulations.append(Simulation(first.plant, first.code, first.record))
+            self._blocks.append(self._block(self._simulations[-1]))
+        parts = [
+            slice(n_packs * i // n_threads * LANES, n_packs * (i + 1) // n_threads * LANES) for i in range(n_threads)
+        ]
+        others = [self.pool.submit(play, self._blocks[i], parts[i]) for i in range(1, n_threads)]  # type: ignore[union-attr]
+        status = max([play(self._blocks[0], parts[0])] + [future.result() for future in others])
+        if status == kernel.RAISED:
+            raise raised_in_machine_code()
+        if status == kernel.CUT and self.n_steps != self.scene.time_limit:
+            self.rules.check_cut()
+        return Episodes(sums[:, 0], sums[:, 1], tallies)
+
+    def _block(self, simulation: Simulation) -> kernel.Block:
+        lanes, n_inputs = simulation.lanes, self.network.n_inputs
+        return kernel.Block(
+            code=simulation.code.address,
+            record=simulation.address,
+            seed=lanes.seed,
+            observation=lanes.observation,
+            action=lanes.action,
+            disturbance=lanes.disturbance,
+            state=lanes.state,
+            reward=lanes.reward[None],
+            alive=lanes.alive[None],
+            weights=aligned_zeros((self._n_weights, LANES), np.float32),
+            mean=aligned_zeros((n_inputs, LANES), float),
+            gain=aligned_zeros((n_inputs, LANES), float),
+            values=aligned_zeros((int(self.network.architecture.sizes.sum()), LANES), np.float32),
+            tally=aligned_zeros((empty_tallies(0, n_inputs).shape[1], LANES), float),
+            sums=aligned_zeros((2, LANES), float),
+        )

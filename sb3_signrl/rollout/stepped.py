@@ -1,0 +1,117 @@
+"""The `stepped` back end: ordinary `VecEnv.step`, in waves of one episode for each slot."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_signrl import encoding
+from sb3_signrl.network import Controllers, Network
+from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order, logged_part
+from sb3_signrl.tally import count_steps, empty_tallies, pool
+
+
+class SteppedBackend(Backend):
+    """
+    :param on_step: Receives the variables of each real step, under A2C's names.
+    """
+
+    name = "stepped"
+
+    def __init__(
+        self, venv: VecEnv, network: Network, rules: Rules, on_step: Callable[[dict[str, Any]], None] | None
+    ) -> None:
+        self.venv, self.network, self.rules, self.on_step = venv, network, rules, on_step
+        self.normalizer = unwrap_vec_normalize(venv)
+        # VecNormalize's statistics are updated from the tallies, which must then be of what it sees.
+        self.raw_space = (
+            self.normalizer.venv.observation_space if self.normalizer and self.normalizer.norm_obs else None
+        )
+
+    def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
+        n = len(seeds)
+        width = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else self.network.n_inputs
+        episodes = Episodes(np.zeros(n), np.zeros(n), empty_tallies(n, width), [{} for _ in range(n)])
+        order = dealing_order(seeds)
+        for first in range(0, n, self.venv.num_envs):
+            self._wave(controllers, which, seeds, order[first : first + self.venv.num_envs], episodes)
+        return episodes
+
+    def commit(self, episodes: Episodes) -> None:
+        if not (self.normalizer and self.raw_space and self.normalizer.training):
+            return
+        n, mean, variance = pool(episodes.tallies, episodes.returns)
+        statistics = self.normalizer.obs_rms
+        for key, part, place in encoding.parts(self.raw_space):
+            rms = statistics.get(key) if isinstance(statistics, dict) else statistics
+            if rms is not None and n:
+                rms.update_from_moments(mean[place].reshape(part.shape), variance[place].reshape(part.shape), n)
+
+    def _wave(
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, jobs: np.ndarray, episodes: Episodes
+    ) -> None:
+        venv, network = self.venv, self.network
+        decode, shape = encoding.decoder(network.action_space), (venv.num_envs, *(network.action_space.shape or ()))
+        venv.seed(int(seeds[jobs[0]]))
+        venv.unwrapped._seeds = np.resize(seeds[jobs], venv.num_envs).tolist()  # `seed` cannot give two slots one seed.
+        with self._normalizer_held():
+            observations = venv.reset()
+        # A slot whose episode is over repeats its last action, and nothing of it is counted.
+        actions = np.tile(np.clip(0.0, network.architecture.low, network.architecture.high), (venv.num_envs, 1))
+        slots, weight = np.arange(len(jobs)), 1.0
+        for _ in range(self.rules.max_steps):
+            self.rules.check_time()
+            inputs = encoding.encode(network.observation_space, observations)[slots]
+            chosen, saturation = network.act(controllers, inputs, which[jobs])
+            if self.normalizer and self.raw_space:
+                inputs = encoding.encode(self.raw_space, self.normalizer.old_obs)[slots]
+            count_steps(episodes.tallies, jobs, inputs, saturation)
+            if not np.isfinite(inputs.sum() + chosen.sum()):
+                sound = np.isfinite(inputs.sum(axis=1) + chosen.sum(axis=1))
+                episodes.returns[jobs[~sound]] = episodes.totals[jobs[~sound]] = np.nan
+                slots, jobs, chosen = slots[sound], jobs[sound], chosen[sound]
+                if not len(slots):
+                    return
+            actions[slots] = chosen
+            sent = decode(actions.reshape(shape))
+            with self._normalizer_held():
+                observations, rewards, dones, infos = venv.step(sent)
+            # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
+            scored = rewards[slots].astype(np.float32).astype(float)
+            episodes.returns[jobs] += weight * scored
+            episodes.totals[jobs] += scored
+            weight *= self.rules.gamma
+            if self.on_step:
+                self.on_step(
+                    {
+                        "new_obs": observations,
+                        "actions": sent,
+                        "clipped_actions": sent,
+                        "rewards": rewards,
+                        "dones": dones,
+                        "infos": infos,
+                    }
+                )
+            over = np.asarray(dones, dtype=bool)[slots]
+            if over.any():
+                for slot, job in zip(slots[over], jobs[over], strict=True):
+                    episodes.infos[job] = logged_part(infos[slot])  # type: ignore[index]
+                slots, jobs = slots[~over], jobs[~over]
+                if not len(slots):
+                    return
+        self.rules.check_cut()
+
+    @contextlib.contextmanager
+    def _normalizer_held(self) -> Iterator[None]:
+        """Particles are compared on true rewards and on statistics that stay put for the generation."""
+        if self.normalizer is None:
+            yield
+            return
+        settings = self.normalizer.training, self.normalizer.norm_reward
+        self.normalizer.training = self.normalizer.norm_reward = False
+        try:
+            yield
+        finally:
+            self.normalizer.training, self.normalizer.norm_reward = settings

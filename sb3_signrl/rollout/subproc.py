@@ -1,0 +1,112 @@
+"""Reaches into the workers of a stock SubprocVecEnv, and cleans up when one of them dies."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from multiprocessing import connection
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+
+from sb3_signrl.rollout.host import Host, make_request, open_reply
+from sb3_signrl.rollout.workers import Workers
+
+_AGENT = "_signrl_agent"
+_PATIENCE = 5.0  # Seconds that a worker has to abandon an episode.
+
+
+class _Agent:
+    """Set as an attribute of a worker's env, and then called through `env_method`."""
+
+    host: Host | None = None
+    working = False
+
+    def __call__(self, request: bytes | None) -> bytes | None:
+        if self.host is None:
+            # `env_method` passes no `self`, but the worker's loop, which is our caller, holds the wrapped env.
+            self.host = Host(next(v for v in sys._getframe(1).f_locals.values() if isinstance(v, gym.Env)))
+            self.previous_handler = signal.signal(signal.SIGINT, self._interrupt)
+        if request is None:
+            signal.signal(signal.SIGINT, self.previous_handler)
+            delattr(self.host.env, _AGENT)
+            return None
+        try:
+            self.working = True
+            reply = self.host.serve(request)
+            self.working = False
+        except KeyboardInterrupt:
+            reply = b""
+        return reply
+
+    def _interrupt(self, *_: Any) -> None:
+        """Ctrl-C reaches the workers too. It ends the episode in hand, but not the worker."""
+        if self.working:
+            self.working = False
+            raise KeyboardInterrupt
+
+
+class SubprocWorkers(Workers):
+    def __init__(self, venv: SubprocVecEnv) -> None:
+        self.venv, self.size = venv, venv.num_envs
+        self._busy: dict[Any, int] = {}
+        venv.set_attr(_AGENT, _Agent())
+
+    def send(self, worker: int, method: str, *arguments: Any) -> None:
+        # The message that `env_method` would send, without its wait for the reply.
+        remote = self.venv.remotes[worker]
+        remote.send(("env_method", (_AGENT, (make_request(method, *arguments),), {})))
+        self._busy[remote] = worker
+
+    def receive(self) -> tuple[int, Any]:
+        remote: Any = connection.wait(self._busy)[0]
+        worker, reply = self._busy.pop(remote), remote.recv()
+        if not reply:
+            raise KeyboardInterrupt
+        return worker, open_reply(reply)
+
+    def close(self) -> None:
+        try:
+            for remote, worker in self._busy.items():
+                # A reply left in a pipe would answer the user's next call.
+                if not remote.poll(0.5):
+                    os.kill(self.venv.processes[worker].pid, signal.SIGINT)  # type: ignore[arg-type]
+                if not remote.poll(_PATIENCE):
+                    raise TimeoutError
+                remote.recv()
+            self.venv.env_method(_AGENT, None)
+        except (EOFError, OSError):
+            _shut_down(self.venv)
+
+
+@contextlib.contextmanager
+def watching_workers(venv: VecEnv) -> Iterator[None]:
+    """Explain the bare EOFError of a dead worker, and leave no process behind and no `close` that hangs."""
+    venv = venv.unwrapped
+    if isinstance(venv, SubprocVecEnv) and venv.closed:
+        raise ValueError("`env` is a SubprocVecEnv that has been closed. Make a new one and pass it to `set_env`.")
+    try:
+        yield
+    except (EOFError, ConnectionError, KeyboardInterrupt) as error:
+        # An error that a worker reported carries its traceback as a note, and the worker is alive.
+        if not isinstance(venv, SubprocVecEnv) or hasattr(error, "__notes__"):
+            raise
+        died = venv.closed or connection.wait([process.sentinel for process in venv.processes], timeout=0.2)
+        if died or venv.waiting:
+            _shut_down(venv)
+        if isinstance(error, KeyboardInterrupt) or not venv.closed:
+            raise
+        raise RuntimeError(
+            "A worker of the SubprocVecEnv died, so the others were stopped. Its traceback, if it had one, is above. "
+            "The model holds its last whole generation: save it, or pass a new VecEnv to `set_env` and go on."
+        ) from error
+
+
+def _shut_down(venv: SubprocVecEnv) -> None:
+    for process, remote in zip(venv.processes, venv.remotes, strict=True):
+        process.kill()
+        process.join()
+        remote.close()
+    venv.closed = True

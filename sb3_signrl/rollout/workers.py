@@ -1,0 +1,49 @@
+"""Ways to reach the `Host` of each env of a VecEnv."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_signrl.rollout.host import Host
+
+
+class Workers(ABC):
+    """Each worker takes one call at a time."""
+
+    size: int
+    concurrent = True
+
+    @abstractmethod
+    def send(self, worker: int, method: str, *arguments: Any) -> None:
+        """Start a call of a method of the worker's `Host`."""
+
+    @abstractmethod
+    def receive(self) -> tuple[int, Any]:
+        """Wait for any call to end, and return its worker and its result."""
+
+    def close(self) -> None:  # noqa: B027
+        """Abandon the calls in hand, and leave the VecEnv usable."""
+
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        for worker in range(self.size):
+            self.send(worker, method, *arguments)
+        results = dict(self.receive() for _ in range(self.size))
+        return [results[worker] for worker in range(self.size)]
+
+
+class LocalWorkers(Workers):
+    """The envs of a DummyVecEnv, used where they are: nothing is copied or pickled."""
+
+    concurrent = False
+
+    def __init__(self, venv: DummyVecEnv) -> None:
+        self.hosts = [Host(env) for env in venv.envs]
+        self.size = len(self.hosts)
+        self._results: list[tuple[int, Any]] = []
+
+    def send(self, worker: int, method: str, *arguments: Any) -> None:
+        self._results.append((worker, getattr(self.hosts[worker], method)(*arguments)))
+
+    def receive(self) -> tuple[int, Any]:
+        return self._results.pop()

@@ -1,0 +1,73 @@
+"""Model files: writing one without risk to the last, and telling why one cannot be read."""
+
+import io
+import json
+import os
+import shutil
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.save_util import open_path
+
+FORMAT = 1
+"""Raise this when the saved attributes or `SearchState` change, and migrate older files in `SIGNRL._setup_model`."""
+
+
+def write_atomically(path: str | os.PathLike, content: bytes) -> None:
+    """The file is the old one or the new one, whenever the process dies."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def with_zip_suffix(path: str | os.PathLike) -> Path:
+    """SB3's rule: only a name with no suffix at all gains one."""
+    path = Path(path)
+    return path if path.suffix else path.with_name(path.name + ".zip")
+
+
+def read_model(source: Any) -> tuple[io.BytesIO, dict[str, Any]]:
+    """An SB3 model file as a stream, and its attributes as JSON. Nothing is unpickled."""
+    if isinstance(source, str | os.PathLike):
+        if Path(source).is_dir() or not Path(source).exists():
+            source = f"{source}.zip" if Path(f"{source}.zip").is_file() else source
+        if not Path(source).is_file():
+            raise FileNotFoundError(f"There is no model file at {str(source)!r}. Give the path of a saved .zip file.")
+        content = Path(source).read_bytes()
+    else:
+        stream = open_path(source, "r")
+        stream.seek(0)
+        content = stream.read()
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if archive.testzip() is not None or "policy.pth" not in archive.namelist():
+                raise zipfile.BadZipFile
+            return io.BytesIO(content), json.loads(archive.read("data"))
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise ValueError(
+            f"{str(source)!r} is truncated, damaged or not a model file. Use an intact copy or an earlier checkpoint."
+        ) from error
+
+
+def check_format(source: Any, attributes: dict[str, Any]) -> None:
+    if "format_version" not in attributes:
+        policy = attributes.get("policy_class", {}).get("__module__", "another library")
+        raise ValueError(
+            f"{str(source)!r} was not saved by SIGNRL: its policy is from {policy}. Load it with the algorithm that saved it."
+        )
+    if attributes["format_version"] > FORMAT:
+        raise ValueError(
+            f"{str(source)!r} has format {attributes['format_version']}, and this release reads up to {FORMAT}. Upgrade sb3-signrl."
+        )

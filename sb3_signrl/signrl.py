@@ -1,0 +1,370 @@
+"""The SB3 algorithm. Its loop reads: ask, roll out, tell, log."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import numba
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import safe_mean
+
+from sb3_signrl import encoding, rollout, saving
+from sb3_signrl.budget import Budget
+from sb3_signrl.checks import check_choice, check_number
+from sb3_signrl.clock import Clock, own_callback
+from sb3_signrl.imitation import imitate
+from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
+from sb3_signrl.rollout.subproc import watching_workers
+from sb3_signrl.search import Search, SearchState, Trial
+from sb3_signrl.settings import Settings
+from sb3_signrl.tally import SATURATED
+from signrl_envs.ranges import check_count
+
+
+class SIGNRL(BaseAlgorithm):
+    """
+    Swarm Intelligence Guided Neural Reinforcement Learning: a particle swarm searches a policy's weights.
+
+    The defaults are meant for any env. `PAPER_HYPERPARAMS` gives the algorithm as published.
+
+    :param policy: "MlpPolicy", "LinearPolicy" or "MultiInputPolicy".
+    :param env: An env, a VecEnv, or the id of one.
+    :param n_particles: The size of the swarm. It need not match the number of envs.
+    :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 16.
+    :param inertia: The share of its velocity that a particle keeps (Eq. 7).
+    :param cognitive: The pull towards a particle's personal best (Eq. 7).
+    :param social: The pull towards the leader (Eq. 7).
+    :param gamma: The discount of the return that particles are ranked by (Eq. 5).
+    :param normalize_observations: Fit the policy's own normaliser. Always off under `VecNormalize(norm_obs=True)`.
+    :param common_starts: Give all particles of a generation the same episode seeds.
+    :param rescore: Rank on this generation's episodes only. Personal bests then play again, which doubles
+        the cost, so they are kept only if `cognitive` is above 0.
+    :param turbulence: The standard deviation of the noise added to each velocity.
+    :param n_leaders: The leader is the rank-weighted mean of this many bests. By default this grows
+        from an eighth of the swarm to half.
+    :param adapt_gains: Give each particle a gain for each tensor of weights, so the swarm finds their scale.
+    :param initial_weights: "wide", "glorot", or "unit_interval" for positions and velocities in [0, 1).
+    :param selection: The policy returned. "champion": the smoothed leader that last won on fresh episodes.
+        "leader": the smoothed leader, untested. "average_return": Eq. 9.
+    :param risk: Rank a particle by the "mean" of its episodes, the "worst", or the mean of this share of the worst.
+    :param horizon: Train on only the first steps of each episode.
+    :param episode_limit: An episode that runs longer is taken to be endless, which is an error.
+    :param backend: "auto", "compiled", "episodes" or "stepped".
+    :param n_threads: For the compiled back end; all cores by default. It does not change the result.
+    :param learning_rate: Ignored; accepted for tools that pass it to every algorithm.
+    :param device: Ignored: these networks are fastest on the CPU.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "LinearPolicy": LinearPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    policy: MlpPolicy
+    search_state: SearchState
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        *,
+        n_particles: int = 30,
+        n_eval_episodes: int | None = None,
+        inertia: float = 0.15,
+        cognitive: float = 0.0,
+        social: float = 1.55,
+        gamma: float = 1.0,
+        normalize_observations: bool = True,
+        common_starts: bool = True,
+        rescore: bool = True,
+        turbulence: float = 1.0,
+        n_leaders: int | None = None,
+        adapt_gains: bool = True,
+        initial_weights: str = "wide",
+        selection: str = "champion",
+        risk: str | float = "mean",
+        horizon: int | None = None,
+        episode_limit: int = 100_000,
+        backend: str = "auto",
+        n_threads: int | None = None,
+        learning_rate: Any = 0.0,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "cpu",
+        _init_setup_model: bool = True,
+    ) -> None:
+        if not (isinstance(policy, type) and issubclass(policy, MlpPolicy)):
+            check_choice("policy", policy, self.policy_aliases)
+        if env is not None:
+            env = maybe_make_env(env, verbose)
+            encoding.action_head(env.action_space)  # Before SB3's own assertion, which names no remedy.
+        elif _init_setup_model:
+            raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")
+        super().__init__(
+            policy,
+            env,
+            learning_rate=0.0,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device="cpu",
+            support_multi_env=True,
+            seed=seed,
+        )
+        self.n_particles, self.n_eval_episodes = n_particles, n_eval_episodes
+        self.inertia, self.cognitive, self.social, self.gamma = inertia, cognitive, social, gamma
+        self.normalize_observations, self.common_starts, self.rescore = normalize_observations, common_starts, rescore
+        self.turbulence, self.n_leaders, self.adapt_gains = turbulence, n_leaders, adapt_gains
+        self.initial_weights, self.selection, self.risk = initial_weights, selection, risk
+        self.horizon, self.episode_limit, self.backend, self.n_threads = horizon, episode_limit, backend, n_threads
+        self.format_version = saving.FORMAT
+        self.env_info: dict[str, Any] = {}
+        self.backend_used: str | None = None
+        self._clock: Clock | None = None
+        self._latest: tuple[Search, Trial, Episodes] | None = None
+        if _init_setup_model:
+            self._setup_model()
+            super().set_random_seed(seed)  # As A2C does, but not again on loading.
+
+    @property
+    def generation(self) -> int:
+        """The number of generations trained so far."""
+        return self._n_updates
+
+    def _setup_model(self) -> None:
+        if self.seed is not None:
+            check_count("seed", self.seed, lowest=0)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.policy = self.policy_class(self.observation_space, self.action_space, **self.policy_kwargs)  # type: ignore[assignment]
+        search = self._make_search()
+        saved = vars(self).pop("saved_search", None)
+        self.search_state = SearchState.from_bytes(saved) if saved else search.start(_key(self.seed), warm=False)
+        self._publish()
+
+    def _make_search(self) -> Search:
+        """Check the hyperparameters as they are now: `load` and users may have set them directly."""
+        check_number("gamma", self.gamma, 0, 1)
+        check_choice("backend", self.backend, rollout.BACKENDS)
+        check_count("episode_limit", self.episode_limit)
+        for name in ("horizon", "n_threads"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        settings = Settings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)})
+        return Search(settings, self.policy, not (self._vec_normalize_env and self._vec_normalize_env.norm_obs))
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed SB3's generators, and the swarm's from here on."""
+        super().set_random_seed(seed)
+        if seed is not None:
+            self.search_state = self.search_state._replace(swarm=self.search_state.swarm._replace(key=_key(seed)))
+
+    def learn(
+        self,
+        total_timesteps: int | None = None,
+        callback: MaybeCallback = None,
+        log_interval: int | None = None,
+        tb_log_name: str = "SIGNRL",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        *,
+        max_generations: int | None = None,
+        max_seconds: float | None = None,
+    ) -> Self:
+        """
+        Train on from where the swarm is, until the first limit is reached.
+
+        :param total_timesteps: Steps to train for; the last generation is finished.
+            3,000,000 unless another limit is given.
+        :param log_interval: Generations between logs. By default a run logs about fifty times.
+        :param max_generations: Generations to train for.
+        :param max_seconds: Wall-clock time to train for. A generation that it cuts short is dropped.
+        """
+        if self.env is None:
+            raise ValueError("This model has no env. Pass `env` to `load`, or call `set_env`, before `learn`.")
+        budget = Budget(total_timesteps, max_generations, max_seconds, log_interval)
+        search = self._make_search()
+        with watching_workers(self.env):
+            total_timesteps, callback = self._setup_learn(
+                budget.nominal_steps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            self._last_obs = None  # Every episode starts with a reset, so there is nothing to carry on from.
+            self.env_info = rollout.identify(self.env)
+            self._clock = clock = Clock(self, callback)
+            callback.on_training_start(locals(), globals())
+            try:
+                with self._open_backend(callback, clock, budget) as backend, contextlib.suppress(Stop):
+                    self._train(search, backend, callback, clock, budget)
+                clock.record_episodes()
+                if self._latest:
+                    self.dump_logs()
+            except BaseException:
+                clock.close_progress_bars()
+                raise
+            finally:
+                self._clock = self._latest = None
+        callback.on_training_end()
+        return self
+
+    def _train(self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget) -> None:
+        while budget.fraction() < 1:
+            self._follow_policy(search)
+            state = self.search_state
+            callback.on_rollout_start()
+            trial = search.ask(state)
+            episodes = backend.run(*trial)
+            clock.replay(episodes)
+            callback.on_rollout_end()
+            following = search.tell(state, trial, episodes)
+            generations = following.swarm.generation - state.swarm.generation  # The survey is none.
+            self._commit(following, generations)
+            backend.commit(episodes)
+
+            if budget.steps == 0:
+                budget.warn_if_short(following.episode_length * self.n_particles * search.n_episodes(following))
+            if state.starts_repeat and not following.starts_repeat:
+                warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
+            budget.spend(following.steps - state.steps, generations)
+            self._current_progress_remaining = max(0.0, 1 - budget.fraction())
+            clock.show_progress(1 - self._current_progress_remaining)
+            if generations:
+                self._latest = search, trial, episodes
+                if self.logger.output_formats and self._current_progress_remaining and budget.log_is_due():
+                    self.dump_logs()
+        clock.finish()
+        clock.show_progress(1.0)
+
+    @contextlib.contextmanager
+    def _open_backend(self, callback: BaseCallback, clock: Clock, budget: Budget) -> Any:
+        assert self.env is not None
+        name, own = self.backend, own_callback(callback)
+        if own and name == "auto":
+            name = "stepped"
+            if rollout.has_whole_episodes(self.env):
+                warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=4)
+        rules = Rules(float(self.gamma), self.horizon, self.episode_limit, budget.deadline)
+        n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None  # type: ignore[attr-defined]
+        with rollout.open_backend(name, self.env, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
+            self.backend_used = backend.name
+            self.logger.info(
+                f"Using the {backend.name} back end: {why if name == self.backend else f'{own} may need each step'}."
+            )
+            yield backend
+
+    def _follow_policy(self, search: Search) -> None:
+        """Start anew from the policy if someone has set its weights, or changed the shape of the swarm."""
+        state = self.search_state
+        edited = any(a.tobytes() != b.tobytes() for a, b in zip(self.policy.lower()[1], state.champion, strict=True))
+        if edited and not all(np.isfinite(array).all() for array in self.policy.lower()[1]):
+            raise ValueError("The policy's parameters hold NaN or infinity. Give `set_parameters` finite ones.")
+        if edited or not search.fits(state):
+            warm = edited or state.swarm.age > 0
+            self._commit(search.start(state.swarm.key + state.swarm.generation, warm)._replace(steps=state.steps), 0)
+
+    def _commit(self, state: SearchState, generations: int) -> None:
+        try:
+            self.search_state, self._n_updates = state, self._n_updates + generations
+            self._publish()
+        except KeyboardInterrupt:
+            self._publish()  # A policy half written would later pass for one that the user had set.
+            raise
+
+    def _publish(self) -> None:
+        for target, source in zip(self.policy.lower()[1], self.search_state.champion, strict=True):
+            target[:] = source
+
+    def imitate(self, controller: Any, n_steps: int = 10_000) -> Self:
+        """
+        Fit the policy to an existing controller, so that `learn` starts from there.
+
+        :param controller: A function from one observation to an action, or a model with `predict`.
+        :param n_steps: Env steps from which to learn it.
+        """
+        if self.env is None:
+            raise ValueError("This model has no env. Pass `env` to `load`, or call `set_env`, before `imitate`.")
+        imitate(self.policy, self.env, controller, n_steps, self._make_search().measured, self.search_state.swarm.key)
+        return self
+
+    def dump_logs(self) -> None:
+        """Write SB3's usual figures and the swarm's."""
+        if self._clock:
+            self._clock.record_episodes()
+        record, elapsed = self.logger.record, max(time.time_ns() - self.start_time, 1) / 1e9
+        if self.ep_info_buffer:
+            record("rollout/ep_rew_mean", safe_mean([info["r"] for info in self.ep_info_buffer]))
+            record("rollout/ep_len_mean", safe_mean([info["l"] for info in self.ep_info_buffer]))
+        if self.ep_success_buffer:
+            record("rollout/success_rate", safe_mean(self.ep_success_buffer))
+        if self._latest:
+            (search, trial, episodes), swarm = self._latest, self.search_state.swarm
+            scores, weights = (
+                search.scores(trial, episodes)[: self.n_particles],
+                trial.controllers.weights[: self.n_particles],
+            )
+            record("swarm/best_return", float(scores.max()))
+            record("swarm/mean_return", float(safe_mean(scores[np.isfinite(scores)])))
+            record("swarm/best_average_return", float(swarm.average_return.max()))
+            record("swarm/diversity", float(np.sqrt(weights.var(axis=0).mean())))
+            record("swarm/saturation", float(np.nansum(episodes.tallies[:, SATURATED]) / episodes.lengths.sum()))
+            record("swarm/episodes", len(trial.seeds) // len(trial.controllers.weights))
+        record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
+        record("time/iterations", self._n_updates, exclude="tensorboard")
+        record("time/time_elapsed", int(elapsed), exclude="tensorboard")
+        record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(step=self.num_timesteps)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "search_state", "_clock", "_latest"]
+
+    def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
+        if self._clock:
+            self._clock.record_episodes()
+        self.saved_search = self.search_state.to_bytes()
+        try:
+            super().save(content := io.BytesIO(), exclude, include)
+        finally:
+            del self.saved_search
+        if isinstance(path, str | os.PathLike):
+            saving.write_atomically(saving.with_zip_suffix(path), content.getvalue())
+        else:
+            open_path(path, "w").write(content.getvalue())
+
+    @classmethod
+    def load(
+        cls, path: Any, env: GymEnv | None = None, device: torch.device | str = "cpu", *args: Any, **kwargs: Any
+    ) -> Self:  # type: ignore[override]
+        """Load a model, as for any SB3 algorithm. The file holds pickles, so it must be one that you trust."""
+        stream, attributes = saving.read_model(path)
+        saving.check_format(path, attributes)
+        return super().load(stream, env, "cpu", *args, **kwargs)
+
+
+def _key(seed: int | None) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> 2)
+
+
+_SLOW_CALLBACK = (
+    "The callback {} may need each real step, so SIGNRL is using its slowest back end. If it reads none of "
+    'new_obs, actions and rewards and does not change the env, pass backend="compiled" or "episodes".'
+)
+_UNCOMMON_STARTS = (
+    "This env gave different starts for equal seeds, so particles cannot be compared on the same episodes. SIGNRL "
+    "will score each on at least three unless `n_eval_episodes` is set. It learns faster if `reset` honours its seed."
+)
