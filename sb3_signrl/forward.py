@@ -71,25 +71,13 @@ def to_action(net: Architecture, values: np.ndarray, first: int, action: np.ndar
 
 
 @inline
-def forward(
-    net: Architecture,
-    weights: np.ndarray,
-    mean: np.ndarray,
-    gain: np.ndarray,
-    observation: np.ndarray,
-    values: np.ndarray,
-    action: np.ndarray,
-) -> Any:
+def run_layers(net: Architecture, weights: np.ndarray, values: np.ndarray) -> int:
     """
-    Fill `action`, and return the share of it that is saturated.
+    Fill `values`, which begins with the inputs, layer by layer. Returns where the outputs begin.
 
     :param weights: In torch's order: for each layer, its [output][input] matrix and then its biases.
-    :param values: Room for every unit of the network, in float32.
     """
-    sizes, limit = net.sizes, np.float32(net.input_limit)
-    for i in range(sizes[0]):
-        # In float64 up to here: float32 cannot tell 1e5 + 0.003 from 1e5.
-        store(values, i, clamp(single((load(observation, i) - load(mean, i)) * load(gain, i)), -limit, limit))
+    sizes = net.sizes
     source = matrix = 0
     for layer in range(1, len(sizes)):
         n_in, n_out = sizes[layer - 1], sizes[layer]
@@ -102,4 +90,26 @@ def forward(
                 total = if_greater(np.float32(0), total, 0.0, total) if net.relu else tanh(total)
             store(values, source + n_in + j, total)
         source, matrix = source + n_in, matrix + (n_in + 1) * n_out
-    return to_action(net, values, source, action)
+    return source
+
+
+@inline
+def forward(
+    net: Architecture,
+    weights: np.ndarray,
+    mean: np.ndarray,
+    gain: np.ndarray,
+    observation: np.ndarray,
+    values: np.ndarray,
+    action: np.ndarray,
+) -> Any:
+    """
+    Fill `action`, and return the share of it that is saturated.
+
+    :param values: Room for every unit of the network, in float32.
+    """
+    sizes, limit = net.sizes, np.float32(net.input_limit)
+    for i in range(sizes[0]):
+        # In float64 up to here: float32 cannot tell 1e5 + 0.003 from 1e5.
+        store(values, i, clamp(single((load(observation, i) - load(mean, i)) * load(gain, i)), -limit, limit))
+    return to_action(net, values, run_layers(net, weights, values), action)

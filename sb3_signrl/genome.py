@@ -2,8 +2,11 @@
 How a particle's position becomes a network's weights.
 
 Each tensor (a layer's matrix, or its biases) has a unit, and may have a gain that the particle carries:
-weight = centre + unit * exp(gain) * coordinate. The right scale differs twentyfold between tasks,
+weight = origin + unit * exp(gain) * coordinate. The right scale differs twentyfold between tasks,
 and one gain can find it in a few generations where a hundred weights would each have to.
+
+In a centred genome the last coordinates give the outputs at the mean observation, rather than the last
+biases. A change to any other weight then leaves the operating point where it is.
 """
 
 import math
@@ -12,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from sb3_signrl.forward import Architecture, run_layers
 from signrl_envs.jit import jit
 
 # Units as multiples of Glorot's standard deviation, and how far one unit of a gain's coordinate moves its logarithm.
-FIRST = {"weight": 2.5, "bias": 2.5, "rate": 0.3}
-HIDDEN = {"weight": 0.5, "bias": 0.5, "rate": 0.3}
-LAST = {"weight": 0.5, "bias": 0.1, "rate": 0.45}
+FIRST = {"weight": 1.2, "bias": 2.2, "rate": 0.25}
+HIDDEN = {"weight": 0.5, "bias": 0.5, "rate": 0.25}
+LAST = {"weight": 0.9, "bias": 0.7, "rate": 0.4}
 
 _WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence only nudges them.
 
@@ -26,10 +30,11 @@ class Genome(NamedTuple):
     ends: np.ndarray  # Where each tensor ends.
     unit: np.ndarray
     rate: np.ndarray  # Empty where particles carry no gains.
-    centre: np.ndarray
+    origin: np.ndarray
+    centred: bool
 
     @classmethod
-    def of(cls, policy: nn.Module, plain: bool, adapt_gains: bool) -> "Genome":
+    def of(cls, policy: nn.Module, plain: bool, adapt_gains: bool, centred: bool) -> "Genome":
         """:param plain: Whether every unit is Glorot's standard deviation itself."""
         owners = {id(p): module for module in policy.modules() for p in module.parameters(recurse=False)}
         tensors = list(policy.parameters())
@@ -38,27 +43,31 @@ class Genome(NamedTuple):
             p if p.ndim > 1 else next((m for m in owners[id(p)].parameters(False) if m.ndim > 1), None) for p in tensors
         ]
         layers = [matrix for matrix in matrices if matrix is not None]
-        unit, rate, centre = [], [], []
+        unit, rate, origin = [], [], []
         for tensor, matrix in zip(tensors, matrices, strict=True):
             place = LAST if matrix is layers[-1] else FIRST if matrix is layers[0] else HIDDEN
             rate.append(place["rate"])
             if matrix is None:  # Such as LayerNorm's scale, which belongs near its initial value.
                 unit.append(0.02)
-                centre.append(tensor.detach().numpy().ravel())
+                origin.append(tensor.detach().numpy().ravel())
                 continue
             glorot = math.sqrt(2 / (matrix.numel() / matrix.shape[0] + matrix.numel() / matrix.shape[1]))
             unit.append(glorot * (1.0 if plain else place["weight" if tensor is matrix else "bias"]))
-            centre.append(np.zeros(tensor.numel(), np.float32))
+            origin.append(np.zeros(tensor.numel(), np.float32))
         ends = np.cumsum([tensor.numel() for tensor in tensors])
-        return cls(ends, np.array(unit), np.array(rate if adapt_gains else [], float), np.concatenate(centre))
+        return cls(
+            ends, np.array(unit), np.array(rate if adapt_gains else [], float), np.concatenate(origin), bool(centred)
+        )
 
     @property
     def n_coordinates(self) -> int:
-        return len(self.centre) + len(self.rate)
+        return len(self.origin) + len(self.rate)
 
-    def around(self, weights: np.ndarray) -> tuple["Genome", np.ndarray]:
+    def around(self, net: Architecture, weights: np.ndarray) -> tuple["Genome", np.ndarray]:
         """A genome whose units suit these weights, and their position in it."""
-        tensors = np.split(weights - self.centre, self.ends[:-1])
+        tensors = np.split(weights - self.origin, self.ends[:-1])
+        if self.centred:
+            tensors[-1] = _outputs_at_rest(net, weights)
         sizes = np.maximum([np.sqrt(np.mean(np.square(tensor))) for tensor in tensors], 0.1 * self.unit)
         unit = sizes / _WARM_SIZE
         position = np.concatenate(
@@ -68,14 +77,25 @@ class Genome(NamedTuple):
 
 
 @jit
-def decode(genome: Genome, positions: np.ndarray, weights: np.ndarray) -> None:
+def decode(genome: Genome, net: Architecture, positions: np.ndarray, weights: np.ndarray) -> None:
     """Fill a row of `weights` for each row of `positions`."""
+    values = np.zeros(net.sizes.sum(), np.float32)
     for k in range(len(positions)):
         start = 0
         for t, end in enumerate(genome.ends):
-            gain = genome.rate[t] * positions[k, len(genome.centre) + t] if len(genome.rate) else 0.0
+            gain = genome.rate[t] * positions[k, len(genome.origin) + t] if len(genome.rate) else 0.0
             scale = np.float32(genome.unit[t] * math.exp(gain))
-            source, centre, target = positions[k, start:end], genome.centre[start:end], weights[k, start:end]
+            source, origin, target = positions[k, start:end], genome.origin[start:end], weights[k, start:end]
             for i in range(len(target)):
-                target[i] = centre[i] + scale * source[i]
+                target[i] = origin[i] + scale * source[i]
             start = end
+        if genome.centred:
+            first = run_layers(net, weights[k], values)
+            for j in range(len(target)):
+                target[j] += target[j] - values[first + j]
+
+
+@jit
+def _outputs_at_rest(net: Architecture, weights: np.ndarray) -> np.ndarray:
+    values = np.zeros(net.sizes.sum(), np.float32)
+    return values[run_layers(net, weights, values) :]

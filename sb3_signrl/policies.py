@@ -65,7 +65,11 @@ class MlpPolicy(BasePolicy):
             raise ValueError(f"`activation_fn` is {activation_fn!r}. Give a class, such as torch.nn.ReLU.")
         self._parts = list(encoding.parts(observation_space))
         head, low, high, n_outputs = encoding.action_head(action_space)
-        self.features_extractor = self.make_features_extractor()
+        # SB3's own cannot size a MultiDiscrete of two dimensions, and only flattens anyway.
+        flat = spaces.Box(0, 1, (spaces.flatdim(observation_space),))
+        self.features_extractor = (
+            FlattenExtractor(flat) if extractor is FlattenExtractor else self.make_features_extractor()
+        )
         widths = [self.features_extractor.features_dim, *self.net_arch, n_outputs]
         n_weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))
         check_memory(16 * n_weights, f"`net_arch`={self.net_arch}", "Use smaller layers.")

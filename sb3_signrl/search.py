@@ -22,9 +22,10 @@ WIDE = 1.7  # The standard deviation of the first positions.
 SURVEY = 8  # Episodes that measure the observations before the first generation.
 STEPS_PER_AGE = 3.0  # Each particle is scored on this many more steps with every generation...
 MOST_EPISODES = 16  # ...up to this many episodes.
-SMOOTHING = 0.04  # The challenger is the mean leader over about this share of the generations so far.
-MEMORY = 0.8  # The share of a challenger's deficit that is carried to the next generation.
+SMOOTHING = 0.025  # The challenger is the mean leader over about this share of the generations so far.
+MEMORY = 0.7  # The share of a challenger's deficit that is carried to the next generation.
 WARM_AGE = 100
+FIRST_REACH, REACH = 4.0, 1.2  # How far an episode counts, in deviations of the starts and later in spreads.
 _SEEDS = 16  # The stream of random numbers, after the swarm's own.
 
 
@@ -77,10 +78,11 @@ class Search:
 
     def __init__(self, settings: Settings, policy: MlpPolicy, normalize: bool) -> None:
         self.settings, self.policy = settings, policy
-        self.genome = Genome.of(policy, settings.initial_weights != "wide", settings.adapt_gains)
-        s = settings
+        s, self.net = settings, policy.lower()[0].architecture
+        centred = s.centre_outputs and not policy.torch_only()
+        self.genome = Genome.of(policy, s.initial_weights != "wide", s.adapt_gains, centred)
         self.swarm = Swarm(
-            s.inertia, s.cognitive, s.social, s.turbulence, s.n_leaders, s.rescore, len(self.genome.rate)
+            s.inertia, s.cognitive, s.social, s.turbulence, s.blend_leader, s.rescore, len(self.genome.rate)
         )
         self.measured = encoding.measured_inputs(policy.observation_space) & (normalize and s.normalize_observations)
         self._normalizes = bool(self.measured.any())
@@ -88,7 +90,7 @@ class Search:
         per_particle = 64 * self.genome.n_coordinates + (s.n_eval_episodes or MOST_EPISODES) * (
             200 + 48 * len(self.measured)
         )
-        what = f"`n_particles`={s.n_particles:,} with {len(self.genome.centre):,} weights and `n_eval_episodes`={s.n_eval_episodes}"
+        what = f"`n_particles`={s.n_particles:,} with {len(self.genome.origin):,} weights"
         check_memory(s.n_particles * per_particle, what, "Use fewer particles or episodes, or a smaller `net_arch`.")
 
     def start(self, key: int, warm: bool) -> SearchState:
@@ -98,8 +100,8 @@ class Search:
         draws, velocity = uniform(key, 0, START, shape), np.zeros(shape, np.float32)
         position = (draws - 0.5) * math.sqrt(12)
         if warm:
-            genome, centre = genome.around(current.weights[0])
-            position[:, len(genome.centre) :] *= 0.25
+            genome, centre = genome.around(self.net, current.weights[0])
+            position[:, len(genome.origin) :] *= 0.25
             position[0] = 0.0
             position += centre
         elif self.settings.initial_weights == "unit_interval":
@@ -108,7 +110,7 @@ class Search:
         elif self.settings.initial_weights == "wide":
             position *= WIDE
         if not warm:
-            decode(genome, position[:1], current.weights)
+            decode(genome, self.net, position[:1], current.weights)
         swarm, zeros = Swarm.start(key, position, velocity, WARM_AGE if warm else 0), np.zeros(len(self.measured))
         mean, gain = current.mean[0], current.gain[0]
         return SearchState(
@@ -128,7 +130,8 @@ class Search:
         )
 
     def fits(self, state: SearchState) -> bool:
-        return state.swarm.position.shape == (self.settings.n_particles, self.genome.n_coordinates)
+        shape = (self.settings.n_particles, self.genome.n_coordinates)
+        return state.swarm.position.shape == shape and state.genome.centred == self.genome.centred
 
     def is_survey(self, state: SearchState) -> bool:
         return self._normalizes and not state.frozen and state.moments.n == 0 and state.swarm.generation == 0
@@ -139,13 +142,13 @@ class Search:
         contest = self.settings.selection == "champion" and not survey
         n = len(positions) + 2 * contest
         controllers = Controllers(
-            np.empty((n, len(state.genome.centre)), np.float32), *np.empty((2, n, len(state.mean)))
+            np.empty((n, len(state.genome.origin)), np.float32), *np.empty((2, n, len(state.mean)))
         )
-        decode(state.genome, positions, controllers.weights)
+        decode(state.genome, self.net, positions, controllers.weights)
         # The survey is blind, so that nothing depends on the observations' units.
         controllers.mean[:], controllers.gain[:] = state.mean, state.gain * ~self.measured if survey else state.gain
         if contest:
-            decode(state.genome, state.challenger[None], controllers.weights[-2:])
+            decode(state.genome, self.net, state.challenger[None], controllers.weights[-2:])
             controllers.weights[-1:], controllers.mean[-1:], controllers.gain[-1:] = state.champion
         n_episodes, common = (1, False) if survey else (self.n_episodes(state), self.settings.common_starts)
         return Trial(controllers, *_deal(swarm.key + _SEEDS + survey, swarm.generation, n, n_episodes, bool(common)))
@@ -193,7 +196,7 @@ class Search:
         if not contest:
             position = challenger if self.settings.selection == "leader" else _most_consistent(swarm)
             changes["champion"] = champion = trial.controllers.take([0])
-            decode(state.genome, position[None], champion.weights)
+            decode(state.genome, self.net, position[None], champion.weights)
         elif state.swarm.age == 0 or scores[-1] == -np.inf:
             changes |= {"champion": trial.controllers.take([best]), "lead": 0.0}
         elif scores[-2] > -np.inf:
@@ -204,8 +207,13 @@ class Search:
         return state._replace(swarm=swarm, challenger=challenger, **changes)
 
     def _normalizer(self, state: SearchState, episodes: Episodes) -> dict[str, Any]:
-        moments = pool(episodes.tallies, episodes.returns, state.moments)
-        # As a controller improves its observations narrow. A scale that followed would raise its gain until it chattered.
+        earlier, reach = state.moments, REACH * state.spread
+        if earlier.n == 0:
+            starts = np.nan_to_num(first_observations(episodes.tallies), posinf=0, neginf=0)
+            earlier = earlier._replace(mean=starts[0] + (starts - starts[0]).mean(axis=0))
+            reach = FIRST_REACH * (starts - starts[0]).std(axis=0) * self.measured
+        moments = pool(episodes.tallies, episodes.returns, earlier, reach)
+        # A better controller sees narrower observations. A scale that followed would raise its gain until it chattered.
         spread, mean, gain = state.spread.copy(), state.mean.copy(), state.gain.copy()
         _fit_normalizer(moments, self.measured, spread, mean, gain)
         return {"moments": moments, "spread": spread, "mean": mean, "gain": gain}

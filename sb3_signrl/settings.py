@@ -15,8 +15,9 @@ PAPER_HYPERPARAMS: dict[str, Any] = {
     "common_starts": False,
     "rescore": False,
     "turbulence": 0.0,
-    "n_leaders": 1,
+    "blend_leader": False,
     "adapt_gains": False,
+    "centre_outputs": False,
     "initial_weights": "glorot",
     "selection": "average_return",
     "normalize_observations": False,
@@ -36,8 +37,9 @@ class Settings:
     common_starts: bool
     rescore: bool
     turbulence: float
-    n_leaders: int | None
+    blend_leader: bool
     adapt_gains: bool
+    centre_outputs: bool
     initial_weights: str
     selection: str
     normalize_observations: bool
@@ -45,15 +47,19 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_count("n_particles", self.n_particles)
-        for name in ("n_eval_episodes", "n_leaders"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        if (self.n_leaders or 0) > self.n_particles:
-            raise ValueError(f"`n_leaders` is {self.n_leaders}. Give at most `n_particles`, {self.n_particles}.")
+        if self.n_eval_episodes is not None:
+            check_count("n_eval_episodes", self.n_eval_episodes)
         check_number("inertia", self.inertia, 0, 1)
         for name in ("cognitive", "social", "turbulence"):
             check_number(name, getattr(self, name))
-        for name in ("common_starts", "rescore", "adapt_gains", "normalize_observations"):
+        for name in (
+            "common_starts",
+            "rescore",
+            "blend_leader",
+            "adapt_gains",
+            "centre_outputs",
+            "normalize_observations",
+        ):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("initial_weights", self.initial_weights, ("wide", "glorot", "unit_interval"))
         check_choice("selection", self.selection, ("champion", "leader", "average_return"))

@@ -52,9 +52,9 @@ class SIGNRL(BaseAlgorithm):
     :param rescore: Rank on this generation's episodes only. Personal bests then play again, which doubles
         the cost, so they are kept only if `cognitive` is above 0.
     :param turbulence: The standard deviation of the noise added to each velocity.
-    :param n_leaders: The leader is the rank-weighted mean of this many bests. By default this grows
-        from an eighth of the swarm to half.
+    :param blend_leader: Lead by a weighted mean of the better half, rather than by the single best.
     :param adapt_gains: Give each particle a gain for each tensor of weights, so the swarm finds their scale.
+    :param centre_outputs: Search the outputs at the mean observation in place of the last biases.
     :param initial_weights: "wide", "glorot", or "unit_interval" for positions and velocities in [0, 1).
     :param selection: The policy returned. "champion": the smoothed leader that last won on fresh episodes.
         "leader": the smoothed leader, untested. "average_return": Eq. 9.
@@ -82,7 +82,7 @@ class SIGNRL(BaseAlgorithm):
         *,
         n_particles: int = 30,
         n_eval_episodes: int | None = None,
-        inertia: float = 0.15,
+        inertia: float = 0.13,
         cognitive: float = 0.0,
         social: float = 1.55,
         gamma: float = 1.0,
@@ -90,8 +90,9 @@ class SIGNRL(BaseAlgorithm):
         common_starts: bool = True,
         rescore: bool = True,
         turbulence: float = 1.0,
-        n_leaders: int | None = None,
+        blend_leader: bool = True,
         adapt_gains: bool = True,
+        centre_outputs: bool = True,
         initial_weights: str = "wide",
         selection: str = "champion",
         risk: str | float = "mean",
@@ -130,11 +131,13 @@ class SIGNRL(BaseAlgorithm):
         self.n_particles, self.n_eval_episodes = n_particles, n_eval_episodes
         self.inertia, self.cognitive, self.social, self.gamma = inertia, cognitive, social, gamma
         self.normalize_observations, self.common_starts, self.rescore = normalize_observations, common_starts, rescore
-        self.turbulence, self.n_leaders, self.adapt_gains = turbulence, n_leaders, adapt_gains
-        self.initial_weights, self.selection, self.risk = initial_weights, selection, risk
+        self.turbulence, self.blend_leader, self.adapt_gains = turbulence, blend_leader, adapt_gains
+        self.centre_outputs, self.initial_weights = centre_outputs, initial_weights
+        self.selection, self.risk = selection, risk
         self.horizon, self.episode_limit, self.backend, self.n_threads = horizon, episode_limit, backend, n_threads
         self.format_version = saving.FORMAT
         self.env_info: dict[str, Any] = {}
+        self.needs_vec_normalize = False
         self.backend_used: str | None = None
         self._clock: Clock | None = None
         self._latest: tuple[Search, Trial, Episodes] | None = None
@@ -206,6 +209,7 @@ class SIGNRL(BaseAlgorithm):
             )
             self._last_obs = None  # Every episode starts with a reset, so there is nothing to carry on from.
             self.env_info = rollout.identify(self.env)
+            self.needs_vec_normalize = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
             self._clock = clock = Clock(self, callback)
             callback.on_training_start(locals(), globals())
             try:

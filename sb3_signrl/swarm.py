@@ -18,8 +18,8 @@ from signrl_envs.noise import bits
 
 COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY = range(5)
 
-GAIN_PULL = 0.1
-"""Each generation, the share by which the leader's gains above 0 shrink."""
+GREED, GREED_HALVES = 5.0, 100.0  # The leader follows the few best at first, and many more after this age.
+GAIN_PULL = 0.07  # The share by which the leader's gains above 0 shrink in each generation.
 
 
 class SwarmState(NamedTuple):
@@ -47,7 +47,7 @@ class Swarm:
     cognitive: float
     social: float
     turbulence: float
-    n_leaders: int | None
+    blend_leader: bool
     rescore: bool
     n_gains: int = 0
 
@@ -85,14 +85,20 @@ class Swarm:
             swarm.pbest_pos, swarm.pbest_cost = pso.backend().personal_bests(swarm)
         best_return = -swarm.pbest_cost
 
-        if self.n_leaders == 1 and not self.rescore:
-            swarm.best_pos, swarm.best_cost = state.leader, -state.leader_return
-            swarm.best_pos, leader_cost = pso.backend().global_best(swarm)
+        if self.blend_leader:
+            greed = 1 + GREED / (1 + state.age / GREED_HALVES)
+            sound = np.sort(best_return[best_return > -np.inf])
+            swarm.best_pos, leader_cost = (
+                _blend(swarm.pbest_pos, best_return, sound[(len(sound) - 1) // 2], greed),
+                math.inf,
+            )
         else:
-            # Few leaders explore. More, later, average out the luck of the episodes.
-            n_leaders = self.n_leaders or max(1, int(n * min(0.5, (4 + state.age / 25) / 30)))
-            order = swarm.pbest_cost.argsort(kind="stable")
-            swarm.best_pos, leader_cost = _lead(swarm.pbest_pos, best_return, order, n_leaders, self.n_gains), math.inf
+            swarm.best_pos, swarm.best_cost = state.leader, math.inf if self.rescore else -state.leader_return
+            swarm.best_pos, leader_cost = pso.backend().global_best(swarm)
+        if self.n_gains:
+            # Once outputs saturate, more gain changes nothing. Unchecked, it drifts up until the controller chatters.
+            swarm.best_pos = swarm.best_pos.copy()
+            swarm.best_pos[-self.n_gains :] -= GAIN_PULL * np.maximum(swarm.best_pos[-self.n_gains :], 0)
 
         # With no cognitive pull, r1 is multiplied by 0 and need not be drawn.
         r1 = uniform(state.key, generation, COGNITIVE, state.position.shape) if self.cognitive else 0.0
@@ -126,28 +132,23 @@ def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> n
 
 
 @jit
-def _lead(bests: np.ndarray, returns: np.ndarray, order: np.ndarray, n_leaders: int, n_gains: int) -> np.ndarray:
-    """The mean of the best positions, weighted by rank. Equal returns share their weight."""
-    leader, total, first = np.zeros(bests.shape[1], np.float32), 0.0, 0
-    while first < min(n_leaders, len(order)):
-        last = first + 1
-        while last < len(order) and returns[order[last]] == returns[order[first]]:
-            last += 1
-        if first > 0 and last == len(order):
-            break  # Where rewards are sparse, the many that found nothing must not dilute the few that did.
-        weight = 0.0
-        for rank in range(first, min(last, n_leaders)):
-            weight += math.log((n_leaders + 0.5) / (rank + 1))
-        total += weight
-        for k in order[first:last]:
+def _blend(bests: np.ndarray, returns: np.ndarray, median: float, greed: float) -> np.ndarray:
+    """
+    The mean of the better half, each weighted by a power of its lead over the median.
+
+    So one discovery far above the rest leads alone, and many that are alike average out their luck.
+    How badly the worse half did has no effect.
+    """
+    top = returns.max()
+    leader, total = np.zeros(bests.shape[1], np.float32), 0.0
+    for k, value in enumerate(returns):
+        if value > median or value == top:
+            weight = 1.0 if value == top else ((value - median) / (top - median)) ** greed
+            total += weight
             for i in range(len(leader)):
-                leader[i] += np.float32(weight / (last - first)) * bests[k, i]
-        first = last
+                leader[i] += np.float32(weight) * bests[k, i]
     for i in range(len(leader)):
         leader[i] /= total
-        # Once outputs saturate, more gain changes nothing. Unchecked, it drifts up until the controller chatters.
-        if i >= len(leader) - n_gains and leader[i] > 0:
-            leader[i] *= 1 - GAIN_PULL
     return leader
 
 

@@ -49,25 +49,41 @@ def count_steps(tallies: np.ndarray, episodes: np.ndarray, observations: np.ndar
 
 
 @jit
-def _pool(n: float, mean: np.ndarray, variance: np.ndarray, tallies: np.ndarray, returns: np.ndarray) -> float:
-    size = len(mean)
-    for episode, tally in enumerate(tallies):
-        steps = tally[STEPS]
-        if steps == 0 or not math.isfinite(returns[episode] + tally.sum()):
-            continue
-        n += steps
-        share = steps / n
+def _pool(
+    n: float, mean: np.ndarray, variance: np.ndarray, tallies: np.ndarray, returns: np.ndarray, reach: np.ndarray
+) -> float:
+    size, centre = len(mean), mean.copy()
+    offset, own = np.empty(size), np.empty(size)
+    for k in range(len(tallies)):
+        steps, check, excess = tallies[k, STEPS], returns[k], math.inf
         for i in range(size):
-            drift = tally[FIRST + size + i] / steps
-            own = max(tally[FIRST + 2 * size + i] / steps - drift * drift, 0.0)
-            gap = tally[FIRST + i] + drift - mean[i]
+            drift = tallies[k, FIRST + size + i] / steps
+            offset[i] = tallies[k, FIRST + i] - centre[i] + drift
+            own[i] = tallies[k, FIRST + 2 * size + i] / steps - drift * drift
+            check += own[i]
+            if reach[i] > 0:
+                excess = min(excess, (own[i] + offset[i] ** 2) / reach[i] ** 2)
+        if not math.isfinite(check):
+            continue
+        shrink = 1 / excess if 1 < excess < math.inf else 1.0
+        n += steps
+        share, root = steps / n, math.sqrt(shrink)
+        for i in range(size):
+            gap = centre[i] - mean[i] + root * offset[i]
             mean[i] += share * gap
-            variance[i] = (1 - share) * (variance[i] + share * gap * gap) + share * own
+            variance[i] = (1 - share) * (variance[i] + share * gap * gap) + share * shrink * max(own[i], 0.0)
     return n
 
 
-def pool(tallies: np.ndarray, returns: np.ndarray, earlier: Moments | None = None) -> Moments:
-    """The moments of all sound episodes, merged in order, on top of `earlier` ones."""
+def pool(
+    tallies: np.ndarray, returns: np.ndarray, earlier: Moments | None = None, reach: np.ndarray | None = None
+) -> Moments:
+    """
+    The moments of all sound episodes, merged in order, on top of `earlier` ones.
+
+    :param reach: An episode whose RMS distance from the earlier mean exceeds this in every input is shrunk
+        until it does not. Otherwise one run-away of an unstable plant would set the scale for good.
+    """
     n, mean, variance = earlier or (0.0, *np.zeros((2, first_observations(tallies).shape[1])))
     mean, variance = mean.copy(), variance.copy()
-    return Moments(_pool(n, mean, variance, tallies, returns), mean, variance)
+    return Moments(_pool(n, mean, variance, tallies, returns, 0 * mean if reach is None else reach), mean, variance)

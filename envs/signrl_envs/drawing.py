@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-import pygame  # noqa: E402
+import pygame
 
 _SIZE = (600, 300)
 _INK, _POLE, _FORCE, _PUSH = (40, 44, 52), (196, 150, 96), (31, 119, 180), (214, 39, 40)

@@ -21,6 +21,7 @@ from numba.extending import overload
 
 from signrl_envs import trig
 from signrl_envs.jit import inline
+from signrl_envs.tuples import as_floats
 
 _LIBRARIES = {"builtins", "cmath", "math", "_operator", "numba", "numpy", "scipy"}
 
@@ -46,10 +47,10 @@ def _keeping_nan(choose: Any) -> Any:
             return lambda *values: choose(*values)
 
         def implementation(*values: Any) -> Any:
-            result = choose(*values)
-            for value in numba.literal_unroll(values):
-                result = math.nan if value != value else result
-            return result
+            for value in as_floats(values):
+                if math.isnan(value):
+                    return math.nan
+            return choose(*values)
 
         return implementation
 

@@ -168,6 +168,14 @@ class Plant:
     def sample_time(self) -> float:
         return self.dt or 1.0
 
+    @property
+    def observation_names(self) -> list[str]:
+        n = self.sizes
+        measured = (
+            self.state_names if self.state_names and not self.observe else [f"y{i}" for i in range(n.measurements)]
+        )
+        return [*measured, *(f"error{i}" for i in range(n.errors)), *(f"integral{i}" for i in range(n.integrals))]
+
     def arguments(self, role: str) -> tuple[str, ...]:
         """What the function in this role asks for."""
         parameters = inspect.signature(self.functions[role]).parameters.values()
@@ -288,7 +296,7 @@ class Plant:
                 "of the states that are velocities, as in (1, 3)."
             )
         if len(self.state_names) not in (0, states):
-            raise ValueError(f"`state_names` is {self.state_names!r}. Give {states} names.")
+            raise ValueError(f"`start` has {states} entries, but the states are {self.state_names}. Give one for each.")
         if limits("sensor_noise", self.sensor_noise, self.sizes.measurements + self.sizes.errors).min() < 0:
             raise ValueError(f"`sensor_noise` is {self.sensor_noise!r}. Give standard deviations, 0 or more.")
         if self.integral_limits is not None and (

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ from signrl_envs.ranges import limits
 from signrl_envs.transition import RESET
 
 _PROBE_LANES, _PROBE_STEPS = 4, 200
+_verified: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -65,7 +67,7 @@ class Simulation:
         if sizes.integrals:
             lanes.integral_limit[:] = limits("integral_limits", plant.integral_limits, sizes.integrals)[1]
         lanes.dt[:], lanes.substeps[:] = plant.sample_time, plant.substeps
-        lanes.horizon[:], lanes.max_cost[:] = plant.max_steps, max_cost
+        lanes.horizon[:], lanes.max_cost[:], lanes.process_noise[:] = plant.max_steps, max_cost, 1.0
 
     def settings(self) -> bytes:
         """All that `configure` sets."""
@@ -130,8 +132,10 @@ def estimate_max_cost(plant: Plant) -> float:
     return min(100 * min(max(costs), 10 * early) or 1.0, 1e36 / plant.max_steps)
 
 
-def verify(compiled: Simulation) -> None:
+def verify_once(compiled: Simulation) -> None:
     """Raise a `PlantError` unless each compiled step of a few episodes gives what Python gives."""
+    if compiled.code in _verified:
+        return
     python = Simulation(compiled.plant, compiled=False, record=compiled.record)
     signals = {"state": "the next state", "reward": "the reward", "alive": "the end", "observation": "the observation"}
     close = functools.partial(np.allclose, rtol=1e-7, equal_nan=True)
@@ -146,3 +150,4 @@ def verify(compiled: Simulation) -> None:
                     f"Compiled, this plant gives another value for {meaning} at step {step + 1}: "
                     f"{found.T.tolist()} instead of {expected.T.tolist()}. {UNCOMPILED}"
                 )
+    _verified.add(compiled.code)

@@ -49,7 +49,7 @@ def record_type(plant: Plant) -> np.dtype:
         + [("history", float, (MAX_DELAY + 1, n.actions, LANES))]
         + [(f"{name}_range", float, (2, size)) for name, size in ranges.items()]
         + [("sensor_noise", float, (sensed,)), ("integral_limit", float, (n.integrals,))]
-        + [(name, float, (1,)) for name in ("dt", "substeps", "horizon", "max_cost")],
+        + [(name, float, (1,)) for name in ("dt", "substeps", "horizon", "max_cost", "process_noise")],
         align=True,
     )
 
@@ -121,7 +121,7 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function
                     lanes.applied[i, k] = lanes.history[due & MAX_DELAY, i, k]
         for i in range(n_noises):
             for k in range(n):
-                lanes.noise[i, k] = noise.normal(lanes.seed[k], step, noise.PROCESS + i)
+                lanes.noise[i, k] = lanes.process_noise[0] * noise.normal(lanes.seed[k], step, noise.PROCESS + i)
 
     @wrap
     def evolve(lanes: Any, t: float, h: float, n: int) -> None:

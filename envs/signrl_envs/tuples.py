@@ -95,7 +95,7 @@ def as_vector(values: Any, like: Vector) -> Vector:
 
 
 @intrinsic
-def _to_floats(typing_context: Any, values: Any) -> Any:
+def as_floats(typing_context: Any, values: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.cast(builder, args[0], values, signature.return_type)
 
@@ -106,7 +106,7 @@ def _to_floats(typing_context: Any, values: Any) -> Any:
 def _as_vector(values, like):  # type: ignore[no-untyped-def]
     size = len(like)
     if isinstance(values, types.BaseTuple):
-        return lambda values, like: _to_floats(values)
+        return lambda values, like: as_floats(values)
     if not isinstance(values, types.Array | types.List):
         return lambda values, like: (values * 1.0,)
 
@@ -114,6 +114,6 @@ def _as_vector(values, like):  # type: ignore[no-untyped-def]
         flat = np.asarray(values).ravel()
         if len(flat) != size:
             raise ValueError
-        return _to_floats(numba.np.unsafe.ndarray.to_fixed_tuple(flat, size))
+        return as_floats(numba.np.unsafe.ndarray.to_fixed_tuple(flat, size))
 
     return unpack

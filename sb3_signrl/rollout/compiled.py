@@ -11,7 +11,7 @@ from sb3_signrl.rollout.scene import Scene
 from sb3_signrl.tally import empty_tallies
 from signrl_envs.compiler import is_built_in
 from signrl_envs.jit import LANES
-from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code, verify
+from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code, verify_once
 
 _WORK_PER_THREAD = 3e6  # Steps times weights. With less, waking a thread costs more than it saves.
 _NO_TRACE = np.empty((0, 0, 0))
@@ -27,7 +27,7 @@ class CompiledBackend(Backend):
         self.n_steps = min(rules.max_steps, scene.time_limit or rules.max_steps)
         self._simulations = [Simulation(scene.plant, compiled=True)]
         if not is_built_in(scene.plant):
-            verify(self._simulations[0])
+            verify_once(self._simulations[0])
         sizes = network.architecture.sizes
         self._n_weights = int((sizes[:-1] + 1) @ sizes[1:])
         self._blocks = [self._block(self._simulations[0])]
@@ -74,6 +74,7 @@ class CompiledBackend(Backend):
             state=lanes.state,
             reward=lanes.reward[None],
             alive=lanes.alive[None],
+            failed=lanes.failed,
             weights=aligned_zeros((self._n_weights, LANES), np.float32),
             mean=aligned_zeros((n_inputs, LANES), float),
             gain=aligned_zeros((n_inputs, LANES), float),

@@ -30,6 +30,7 @@ class Block(NamedTuple):
     state: np.ndarray
     reward: np.ndarray
     alive: np.ndarray
+    failed: np.ndarray
     weights: np.ndarray
     mean: np.ndarray
     gain: np.ndarray
@@ -78,6 +79,16 @@ def _any_alive(alive: np.ndarray) -> bool:
 
 
 @jit
+def _trace(b: Block, trace: np.ndarray, step: int) -> None:
+    for k in range(len(trace)):
+        row = trace[k, step]
+        row[-2], row[-1] = b.alive[0, k], b.failed[k]
+        for field in (b.state, b.observation, b.action, b.disturbance):
+            _from_lane(field, k, row)
+            row = row[len(field) :]
+
+
+@jit
 def play(
     b: Block,
     net: Architecture,
@@ -94,7 +105,7 @@ def play(
     """
     Play the episodes, and fill in their `sums` and `tallies`.
 
-    :param trace: Empty, or [episode][step] rows to fill with the state, action and disturbance.
+    :param trace: Empty, or [episode][step] rows to fill with the state, observation, action, disturbance, alive and failed.
     """
     status = FINISHED
     for first in range(0, len(seeds), LANES):
@@ -112,10 +123,9 @@ def play(
         b.sums[:] = 0.0
         discount = 1.0
         for step in range(n_steps + 1):
-            if len(trace):
-                for k in range(n):
-                    _from_lane(b.state, k, trace[first + k, step])
             if step == n_steps or not _any_alive(b.alive):
+                if len(trace):
+                    _trace(b, trace[first : first + n], step)
                 break
             alive = load(b.alive, 0)
             _round_to_single(b.observation)
@@ -126,9 +136,7 @@ def play(
                 b.disturbance[:] = 0.0
                 add_events(events, 0, b.seed, step, b.disturbance)
             if len(trace):
-                for k in range(n):
-                    _from_lane(b.action, k, trace[first + k, step, len(b.state) :])
-                    _from_lane(b.disturbance, k, trace[first + k, step, len(b.state) + len(b.action) :])
+                _trace(b, trace[first : first + n], step)
             if _advance(b.code, b.record, step, LANES):
                 return RAISED
             reward = alive * load(b.reward, 0)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from multiprocessing import connection
 from typing import Any
@@ -85,16 +86,17 @@ class SubprocWorkers(Workers):
 def watching_workers(venv: VecEnv) -> Iterator[None]:
     """Explain the bare EOFError of a dead worker, and leave no process behind and no `close` that hangs."""
     venv = venv.unwrapped
-    if isinstance(venv, SubprocVecEnv) and venv.closed:
-        raise ValueError("`env` is a SubprocVecEnv that has been closed. Make a new one and pass it to `set_env`.")
-    try:
+    if not isinstance(venv, SubprocVecEnv):
         yield
+        return
+    if venv.closed:
+        raise ValueError("`env` is a SubprocVecEnv that has been closed. Make a new one and pass it to `set_env`.")
+    sentinels = [process.sentinel for process in venv.processes]
+    try:
+        with _all_killed_if_one_dies(venv.processes):
+            yield
     except (EOFError, ConnectionError, KeyboardInterrupt) as error:
-        # An error that a worker reported carries its traceback as a note, and the worker is alive.
-        if not isinstance(venv, SubprocVecEnv) or hasattr(error, "__notes__"):
-            raise
-        died = venv.closed or connection.wait([process.sentinel for process in venv.processes], timeout=0.2)
-        if died or venv.waiting:
+        if not venv.closed and (venv.waiting or connection.wait(sentinels, timeout=0.2)):
             _shut_down(venv)
         if isinstance(error, KeyboardInterrupt) or not venv.closed:
             raise
@@ -102,6 +104,26 @@ def watching_workers(venv: VecEnv) -> Iterator[None]:
             "A worker of the SubprocVecEnv died, so the others were stopped. Its traceback, if it had one, is above. "
             "The model holds its last whole generation: save it, or pass a new VecEnv to `set_env` and go on."
         ) from error
+
+
+@contextlib.contextmanager
+def _all_killed_if_one_dies(processes: list[Any]) -> Iterator[None]:
+    """Forked workers hold each other's pipes open, so a read from a dead one would otherwise wait for ever."""
+
+    def watch() -> None:
+        if connection.wait([stop, *(process.sentinel for process in processes)]) != [stop]:
+            for process in processes:
+                process.kill()
+
+    stop, stopper = connection.Pipe(duplex=False)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    with stop, stopper:
+        try:
+            yield
+        finally:
+            stopper.send(None)
+            watcher.join()
 
 
 def _shut_down(venv: SubprocVecEnv) -> None:
