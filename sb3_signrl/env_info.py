@@ -24,10 +24,6 @@ def env_info(env: gym.Env) -> dict[str, Any]:
             pass  # It takes Python to remake this one.
     # A wrapper that changes the observation would make the names wrong.
     if isinstance(base, PlantEnv) and env.observation_space == base.observation_space:
-        plant, n = base.plant, base.plant.sizes
-        names = (
-            plant.state_names if plant.state_names and not plant.observe else [f"y{i}" for i in range(n.measurements)]
-        )
-        inputs = [*names, *(f"error{i}" for i in range(n.errors)), *(f"integral{i}" for i in range(n.integrals))]
-        info |= {"dt": plant.dt, "inputs": inputs, "integral_limits": base.simulation.lanes.integral_limit.tolist()}
+        limits = base.simulation.lanes.integral_limit.tolist()
+        info |= {"dt": base.plant.dt, "inputs": base.plant.observation_names, "integral_limits": limits}
     return info

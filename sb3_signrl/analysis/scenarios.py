@@ -1,0 +1,86 @@
+"""The paper's three tests of a cart-pole controller, and a report on any model in any env."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_signrl.analysis import metrics
+from sb3_signrl.analysis.trajectories import Trajectories, record
+from sb3_signrl.checks import check_choice
+from signrl_envs import ContinuousCartPoleEnv, DisturbanceWrapper, PlantEnv
+
+SCENARIOS = {"short": 200, "long": 2000, "disturbed": 2000}
+TABLE_II_WEIGHTS = (0.01009, 0.0404)
+"""The paper's Table II prints ξ with its x and θ terms scaled by these. They are fitted to the authors' data."""
+
+
+def scenario_env(name: str, **kwargs: Any) -> gym.Env:
+    """`ContinuousCartPole-v0` for 200 steps, for 2,000, or for 2,000 with the paper's disturbances."""
+    check_choice("name", name, SCENARIOS)
+    env = gym.make("ContinuousCartPole-v0", max_episode_steps=SCENARIOS[name], **kwargs)
+    return DisturbanceWrapper(env) if name == "disturbed" else env
+
+
+def evaluate_scenarios(
+    model: Any, n_episodes: int = 50, seed: int = 0, vec_normalize: VecNormalize | None = None, **env_kwargs: Any
+) -> dict[str, dict[str, Any]]:
+    """`evaluate` on each of the three scenarios."""
+    return {
+        name: evaluate(model, scenario_env(name, **env_kwargs), n_episodes, seed, vec_normalize) for name in SCENARIOS
+    }
+
+
+def passes_scenarios(
+    model: Any, n_episodes: int = 50, seed: int = 0, vec_normalize: VecNormalize | None = None
+) -> bool:
+    """Whether the model finishes every episode of all three scenarios."""
+    # A lone episode first, since most controllers that fail do so at once.
+    return all(
+        record(model, scenario_env(name), n, seed, vec_normalize).survived.all()
+        for n in (1, n_episodes)
+        for name in reversed(SCENARIOS)
+    )
+
+
+def evaluate(
+    model: Any, env: gym.Env, n_episodes: int = 50, seed: int = 0, vec_normalize: VecNormalize | None = None
+) -> dict[str, Any]:
+    """Play fresh episodes of any SB3 model, and `summarize` them."""
+    return summarize(record(model, env, n_episodes, seed, vec_normalize), env)
+
+
+def summarize(trajectories: Trajectories, env: gym.Env) -> dict[str, Any]:
+    """
+    Return, length and completion; effort for continuous actions; and under "signals" the response of each signal
+    that has a target: the cart-pole's x and θ, or a plant's tracking errors.
+    """
+    report: dict[str, Any] = {
+        "episodes": len(trajectories.returns),
+        "mean_return": float(trajectories.returns.mean()),
+        "std_return": float(trajectories.returns.std()),
+        "mean_length": float(trajectories.lengths.mean()),
+        "completion_rate": float(trajectories.survived.mean()),
+    }
+    if isinstance(env.action_space, gym.spaces.Box):
+        report |= metrics.effort(trajectories, env.action_space.low.ravel(), env.action_space.high.ravel())
+    base = env.unwrapped
+    if isinstance(base, PlantEnv) and (errors := _errors(trajectories, base)):
+        report["log10_xi"] = math.log10(metrics.xi(list(errors.values())) or 1e-300)
+        report["signals"] = {
+            name: {
+                "amse": float(metrics.mean_squares(error).mean()),
+                **metrics.step_response(error, base.plant.sample_time),
+            }
+            for name, error in errors.items()
+        }
+    return report
+
+
+def _errors(trajectories: Trajectories, env: PlantEnv) -> dict[str, np.ndarray]:
+    if isinstance(env, ContinuousCartPoleEnv):
+        return {"x": trajectories.states[..., 0], "theta": trajectories.states[..., 2]}
+    n = env.plant.sizes
+    return {f"error{i}": trajectories.observations[..., n.measurements + i] for i in range(n.errors)}
