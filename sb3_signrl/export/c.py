@@ -1,0 +1,81 @@
+"""A controller as a C header and source file."""
+
+import re
+import textwrap
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from sb3_signrl.export.description import Description
+from sb3_signrl.forward import CHOOSE, CLIP, SQUASH, THRESHOLD
+from signrl_envs.integrals import SATURATION
+
+_TEST_VECTORS = 4
+# A header of one of these names, in the include path, would hide the C library's.
+_TAKEN = {"math", "float", "features", "limits", "stddef", "stdint", "stdio", "stdlib", "string", "time"}
+
+
+def check_prefix(prefix: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", str(prefix)) or prefix.lower() in _TAKEN:
+        raise ValueError(
+            f"`prefix` is {prefix!r}. Give a C identifier of up to 40 letters, digits and underscores "
+            "that starts with a letter and is not the name of a standard header."
+        )
+
+
+def render(description: Description, prefix: str) -> dict[str, bytes]:
+    """The files by name."""
+    net, n_integrals = description.network.architecture, len(description.integral_limits)
+    mean, mean_rest = description.split_mean()
+    test_inputs, test_actions = _test_vectors(description)
+    values = {
+        **vars(description),
+        **net._asdict(),
+        "prefix": prefix,
+        "PREFIX": prefix.upper(),
+        "head": {SQUASH: "squash", CLIP: "clip", CHOOSE: "choose", THRESHOLD: "threshold"}[net.head],
+        "continuous": net.head in (SQUASH, CLIP),
+        "input_limit": net.input_limit if net.input_limit < 1e38 else None,
+        "layers": list(description.layers()),
+        "mean": mean,
+        "mean_rest": mean_rest,
+        "gain": description.controller.gain,
+        "n_integrals": n_integrals,
+        "n_measured": net.sizes[0] - n_integrals,
+        "unsaturated": 1 - SATURATION,
+        "test_inputs": test_inputs,
+        "test_actions": test_actions,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"text": _text, "number": _number, "array": _array}
+    return {f"{prefix}.{kind}": templates.get_template(f"policy.{kind}.jinja").render(values).encode() for kind in "hc"}
+
+
+def _test_vectors(description: Description) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs at several distances from the mean, so that some are likely not to saturate."""
+    _, mean, gain = description.controller
+    draws = (
+        np.random.default_rng(0).normal(size=(_TEST_VECTORS, mean.size)) * np.geomspace(0.01, 1, _TEST_VECTORS)[:, None]
+    )
+    inputs = (mean + draws / np.where(gain > 0, gain, 1.0)).astype(np.float32)
+    return inputs, description.network.act(description.controller, inputs)[0]
+
+
+def _text(value: Any) -> str:
+    """Safe inside a comment: nothing that ends one, continues a line or forms a trigraph."""
+    return re.sub(r"[^A-Za-z0-9 _.,:()\[\]/+=-]", "_", str(value))[:100]
+
+
+def _number(value: float) -> str:
+    return np.format_float_scientific(np.float32(value), trim="0") + "f"
+
+
+def _array(values: Any) -> str:
+    lines = textwrap.wrap(", ".join(map(_number, np.ravel(values))), 112, break_on_hyphens=False)
+    return "{" + lines[0] + "}" if len(lines) == 1 and len(lines[0]) < 80 else "{\n    " + "\n    ".join(lines) + "\n}"
