@@ -1,0 +1,77 @@
+"""Options and output that several commands share."""
+
+import ast
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, BadParameter, Option
+
+ENV_HELP = "A Gymnasium id, or FILE.py:NAME for a Plant, an env class or an id in your own module."
+
+Model = Annotated[Path, Argument(help="A model.zip, or the folder of a run.", show_default=False)]
+Env = Annotated[str | None, Option(help=f"{ENV_HELP} By default, the one it was trained on.", show_default=False)]
+EnvKwargs = Annotated[
+    list[str] | None, Option("--env-kwarg", metavar="KEY=VALUE", help="An argument of the env. Repeatable.")
+]
+Statistics = Annotated[Path | None, Option("--vec-normalize", help="VecNormalize statistics, if not beside the model.")]
+Jobs = Annotated[int, Option(help="Runs at a time. Times are comparable only while each has a core to itself.")]
+
+
+def count(text: str) -> int:
+    """A whole number, also when written as 3e6 or 3_000_000."""
+    try:
+        if float(text).is_integer():
+            return int(float(text))
+    except ValueError:
+        pass
+    raise BadParameter(f"{text!r} is not a whole number. Write it as 500000 or 5e5.")
+
+
+def literal(text: str) -> Any:
+    """A Python literal, or else the text itself."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def key_values(pairs: Sequence[str] | None) -> dict[str, Any]:
+    parsed = {}
+    for pair in pairs or ():
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals):
+            raise ValueError(f"The setting {pair!r} has no value. Write it as KEY=VALUE.")
+        parsed[key] = literal(value)
+    return parsed
+
+
+def show(title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
+    """A table with a column for each mapping. Everything is shown as text, never read as markup."""
+    table = Table(
+        "", title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=min(len(title), 78)
+    )
+    for name in columns:
+        table.add_column(Text(str(name)), justify="right", overflow="fold")
+    for key in {key: None for column in columns.values() for key in column}:
+        table.add_row(Text(key.replace("_", " ")), *(Text(cell(column.get(key))) for column in columns.values()))
+    Console().print(table)
+
+
+def show_rows(title: str, rows: Sequence[Mapping[str, Any]], label: str) -> None:
+    show(title, {row[label]: {key: value for key, value in row.items() if key != label} for row in rows})
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "never" if value == math.inf else f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.5g}"
+    if isinstance(value, complex):
+        return f"{value:.4g}" if value.imag else f"{value.real:.4g}"
+    if isinstance(value, list):
+        return ("\n" if value and isinstance(value[0], list) else "  ").join(map(cell, value))
+    return "" if value is None else str(value)

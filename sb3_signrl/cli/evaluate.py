@@ -1,0 +1,132 @@
+"""`signrl evaluate`."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from sb3_signrl.cli import common
+
+FRESH_SEED = 2**31  # SIGNRL trains on seeds below this.
+
+
+def evaluate(
+    model: common.Model,
+    env: common.Env = None,
+    env_kwargs: common.EnvKwargs = None,
+    statistics: common.Statistics = None,
+    episodes: Annotated[int | None, Option(show_default="50 on a plant, otherwise 10")] = None,
+    seed: Annotated[int, Option(help="Of the first episode.")] = FRESH_SEED,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    plot: Annotated[Path | None, Option(help="Save a picture of states and actions here (the paper's Fig. 5).")] = None,
+    animation: Annotated[Path | None, Option(help="Save a GIF of one episode here.")] = None,
+    check: Annotated[
+        bool, Option("--check", help="On a plant: the equilibrium, poles, and gains beside LQR's.")
+    ] = False,
+    set_points: Annotated[
+        list[str] | None, Option("--set-point", help="Check here, as in 1.5 or 1.5,20. Repeatable.")
+    ] = None,
+    envelope: Annotated[
+        bool, Option("--envelope", help="On a plant: the most of each trouble that it survives.")
+    ] = False,
+    envelope_plot: Annotated[Path | None, Option(help="Save a picture of the envelope here.")] = None,
+) -> None:
+    """Measure a saved model on fresh episodes. On the cart-pole, these are the paper's three scenarios."""
+    from sb3_signrl import analysis
+    from sb3_signrl.analysis import plots
+    from sb3_signrl.experiments import runs
+
+    saved = runs.load(model, env, common.key_values(env_kwargs), statistics)
+    for path in filter(None, (plot, animation, envelope_plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    reports, trajectories, last_env = play(saved, episodes, seed)
+    result: dict[str, Any] = {"env": saved.env, "scenarios": reports}
+    if plot:
+        plots.plot_trajectories(trajectories, last_env).savefig(plot)
+    if animation:
+        shown = list(_scenarios(saved, render_mode="rgb_array").values())[-1]
+        plots.save_animation(saved.model, shown, animation, seed, saved.vec_normalize)
+    if check or set_points:
+        points = [common.literal(point) for point in set_points] if set_points else None
+        loops = analysis.check_closed_loop(saved.model, saved.make_env(), points, vec_normalize=saved.vec_normalize)
+        result["closed_loop"] = [
+            {
+                key: value.tolist() if hasattr(value, "tolist") else value
+                for key, value in dataclasses.asdict(loop).items()
+            }
+            for loop in loops
+        ]
+    if envelope or envelope_plot:
+        margins = analysis.survival_envelope(
+            saved.model, saved.make_env(), seed=seed, vec_normalize=saved.vec_normalize
+        )
+        result["envelope"] = [margin._asdict() for margin in margins]
+        if envelope_plot:
+            plots.plot_envelope(margins).savefig(envelope_plot)
+    if as_json:
+        print(json.dumps(_for_json(result), indent=2))
+    else:
+        _show(result)
+
+
+def play(saved: Any, episodes: int | None, seed: int) -> tuple[dict[str, Any], Any, Any]:
+    """A report on each scenario, and the trajectories and env of the last."""
+    from sb3_signrl import PlantEnv, analysis
+
+    reports = {}
+    for name, env in _scenarios(saved).items():
+        usual = 50 if isinstance(env.unwrapped, PlantEnv) else 10
+        trajectories = analysis.record(
+            saved.model, env, usual if episodes is None else episodes, seed, saved.vec_normalize
+        )
+        reports[name] = analysis.summarize(trajectories, env)
+    return reports, trajectories, env
+
+
+def _scenarios(saved: Any, **kwargs: Any) -> dict[str, Any]:
+    from sb3_signrl import analysis
+
+    if str(saved.env).rpartition(":")[2] != "ContinuousCartPole-v0":
+        return {"result": saved.make_env(**kwargs)}
+    kwargs |= {key: value for key, value in saved.env_kwargs.items() if key != "max_episode_steps"}
+    return {name: analysis.scenario_env(name, **kwargs) for name in analysis.SCENARIOS}
+
+
+def show_reports(env: str, reports: dict[str, Any]) -> None:
+    columns = {}
+    for name, report in reports.items():
+        signals = {
+            f"{signal} {key}": value for signal, row in report.get("signals", {}).items() for key, value in row.items()
+        }
+        columns[name] = {key: value for key, value in report.items() if key != "signals"} | signals
+    common.show(env, columns)
+
+
+def _show(result: dict[str, Any]) -> None:
+    show_reports(result["env"], result["scenarios"])
+    for loop in result.get("closed_loop", ()):
+        shown = {
+            key: value for key, value in loop.items() if key not in ("notes", "too_coarse") and value not in (None, [])
+        }
+        common.show("Closed loop", {"": shown})
+        print(*loop["notes"], "", sep="\n")
+    if margins := {f"{m['kind']}: {m['name']}": m for m in result.get("envelope", ())}:
+        sizes = {
+            key: "fails even without" if math.isnan(m["largest"]) else f"{'> ' * m['capped']}{m['largest']:.3g}"
+            for key, m in margins.items()
+        }
+        common.show("Envelope", {"largest survived": sizes, "in": {key: m["unit"] for key, m in margins.items()}})
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no infinity, NaN or complex numbers: they become null and [real, imaginary]."""
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,72 @@
+"""`signrl train`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from sb3_signrl.cli import common, evaluate
+
+
+def train(
+    env: Annotated[str | None, Argument(help=common.ENV_HELP, show_default="ContinuousCartPole-v0")] = None,
+    algo: Annotated[
+        str | None, Option(help="signrl, paper (SIGNRL as published), a2c or ars.", show_default="signrl")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(parser=common.count, metavar="N", help="Env steps in all.", show_default="3e6")
+    ] = None,
+    seed: Annotated[int | None, Option(show_default="0")] = None,
+    n_envs: Annotated[int | None, Option(show_default="8 for a2c, otherwise 1")] = None,
+    vec_env: Annotated[str | None, Option(help="dummy, subproc or ray.", show_default="dummy")] = None,
+    out: Annotated[
+        Path | None, Option(help="The model is saved as OUT/model.zip.", show_default="a new folder in runs/")
+    ] = None,
+    hyperparams: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter. Repeatable.")
+    ] = None,
+    env_kwargs: common.EnvKwargs = None,
+    checkpoint_every: Annotated[
+        int | None, Option(parser=common.count, metavar="N", help="Steps between checkpoints.")
+    ] = None,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Log to OUT/tensorboard.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Carry on the run in OUT, with its own settings.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in OUT.")] = False,
+) -> None:
+    """Train a controller, save it, and print how it does. Ctrl-C saves too."""
+    from sb3_signrl.experiments import envs, runs
+
+    options = {
+        "env": env and envs.absolute(env),
+        "algo": algo,
+        "steps": steps,
+        "seed": seed,
+        "n_envs": n_envs,
+        "vec_env": vec_env,
+        "hyperparams": common.key_values(hyperparams) or None,
+        "env_kwargs": common.key_values(env_kwargs) or None,
+        "checkpoint_every": checkpoint_every,
+        "tensorboard": tensorboard or None,
+    }
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    if resume and (out is None or overwrite):
+        raise ValueError("--resume needs --out, the folder of the run, and cannot go with --overwrite.")
+    run = runs.Run.read(out).continued(**given) if resume and out else runs.Run(**given)
+    folder, began = out or runs.new_folder(run), time.perf_counter()
+    try:
+        model = runs.train(run, folder, resume, overwrite, progress_bar=sys.stdout.isatty())
+    except KeyboardInterrupt as interrupt:
+        saved = (
+            f" Saved {folder / 'model.zip'}; carry on with --resume."
+            if runs.SAVED in getattr(interrupt, "__notes__", ())
+            else ""
+        )
+        print(f"Interrupted.{saved}", file=sys.stderr)
+        raise Exit(130) from None
+    print(
+        f"Trained to {model.num_timesteps:,} steps in {time.perf_counter() - began:.1f} s. Saved {folder / 'model.zip'}\n"
+    )
+    saved_run = runs.Saved(model, model.get_vec_normalize_env(), run.env, run.env_kwargs)
+    evaluate.show_reports(run.env, evaluate.play(saved_run, None, evaluate.FRESH_SEED)[0])

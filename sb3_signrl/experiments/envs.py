@@ -1,0 +1,71 @@
+"""Envs by name, as typed on a command line."""
+
+import functools
+import importlib
+import importlib.util
+import multiprocessing
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_signrl.checks import check_choice
+from signrl_envs import Plant
+from signrl_envs.ranges import check_count
+
+
+def absolute(name: str) -> str:
+    """The name with a module in this folder spelled as its full path, so that it works from anywhere."""
+    source, _, target = name.rpartition(":")
+    file = Path(source if source.endswith(".py") else f"{source}.py")
+    return f"{file.resolve()}:{target}" if source and file.is_file() else name
+
+
+def make_env(name: str, **kwargs: Any) -> gym.Env:
+    """
+    :param name: An id; or "module:target" or "file.py:target", where the target is an id that the module registers,
+        a `Plant`, or a function or class that makes an env.
+    """
+    source, _, target = name.rpartition(":")
+    maker = getattr(_import(source), target, None) if source else None
+    try:
+        if maker is None:
+            return gym.make(target, **kwargs)
+        return maker.make(**kwargs) if isinstance(maker, Plant) else maker(**kwargs)
+    except gym.error.UnregisteredEnv as error:
+        raise ValueError(f"The env {name!r} is unknown. {error} For your own, write FILE.py:NAME.") from None
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+        raise ValueError(f"The env {name!r} does not take {kwargs}: {str(error).split(' was raised')[0]}.") from None
+
+
+@functools.cache
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(source)
+    if not Path(source).is_file():
+        raise FileNotFoundError(f"There is no file {source!r}. Give the env as FILE.py:NAME.")
+    sys.path.append(str(Path(source).resolve().parent))  # For its own imports.
+    spec: Any = importlib.util.spec_from_file_location(f"_signrl_user_{Path(source).stem}", source)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def make_vec_env(name: str, kwargs: dict[str, Any], n_envs: int = 1, kind: str = "dummy") -> VecEnv:
+    check_count("n_envs", n_envs)
+    check_choice("vec_env", kind, ("dummy", "subproc", "ray"))
+    makers: list[Any] = [lambda: Monitor(make_env(name, **kwargs))] * n_envs
+    if kind == "dummy":
+        return DummyVecEnv(makers)
+    make_env(name, **kwargs).close()  # A mistake is better reported here than by a dying worker.
+    if kind == "ray":
+        return importlib.import_module("sb3_signrl.ray").RayVecEnv(makers)
+    multiprocessing.set_forkserver_preload([__name__])  # Workers then share one import of torch.
+    return SubprocVecEnv(makers)
