@@ -1,0 +1,87 @@
+"""The compiled back end: against evosax, at start-up, and on users' plants."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks import evosax_peer
+from benchmarks.timing import learning_rate, seconds, side_by_side, table
+from examples import maglev, mixing_tank
+from sb3_signrl import SIGNRL, Plant, Uniform
+from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.compiled import CompiledBackend
+from sb3_signrl.rollout.scene import describe
+
+CART_POLE, BUDGET = "ContinuousCartPole-v0", 3_000_000
+seeds = itertools.count(5000)
+
+NEW_PROCESS = f"""
+import time, stable_baselines3
+began = time.perf_counter()
+from sb3_signrl import SIGNRL
+SIGNRL("MlpPolicy", "{CART_POLE}", seed=0).learn()
+print(time.perf_counter() - began)
+"""
+
+
+def against_evosax():
+    network, controller = SIGNRL("MlpPolicy", CART_POLE, seed=0).learn().policy.lower()
+    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), ThreadPoolExecutor(), os.cpu_count())
+    jobs = np.zeros(BUDGET // 200, np.int64), np.arange(BUDGET // 200)
+    row = table("Work", "Ours, M steps/s", "evosax, live", "Ratio", "evosax, with dead steps", "Ratio")
+    for n in (30, 1024):
+        evosax, live_share = evosax_peer.contender(n, BUDGET)
+        rates = side_by_side(
+            {
+                "`learn`": lambda n=n: learning_rate(SIGNRL("MlpPolicy", CART_POLE, n_particles=n, seed=next(seeds))),
+                "kernel alone": lambda: BUDGET / seconds(lambda: kernel.run(controller, *jobs)),
+                "evosax": evosax,
+            },
+            rounds=15,
+        )
+        peer = rates.pop("evosax")
+        for name, rate in rates.items():
+            versus = [cell for p in (live_share * peer, peer) for cell in (f"{p / 1e6:.1f}", f"{rate / p:.1f}x")]
+            row(f"{name}, {n:,} particles", f"{rate / 1e6:.0f}", *versus)
+
+
+def start_up():
+    row = table("A new process trains the cart-pole", "Seconds beyond importing SB3")
+    with tempfile.TemporaryDirectory() as cache:
+        for name in ("the very first", "with Numba's cache warm"):
+            out = subprocess.check_output(
+                [sys.executable, "-c", NEW_PROCESS], env=os.environ | {"NUMBA_CACHE_DIR": cache}
+            )
+            row(name, f"{float(out):.2f}")
+
+
+A, B = np.array([[0.0, 1.0], [-4.0, -0.1]]), np.array([[0.0], [1.0]])
+STYLES = {
+    "tuple": lambda x, u: (x[1], u[0] - 4 * x[0] - 0.1 * x[1]),
+    "array": lambda x, u: np.array([x[1], u[0] - 4 * x[0] - 0.1 * x[1]]),
+    "matrix": lambda x, u: A @ x + B @ u,
+}
+
+
+def users_plants():
+    spring = {"cost": lambda x: x[0] ** 2, "start": [Uniform(-1, 1)] * 2, "actions": [(-1, 1)], "dt": 0.05}
+    plants = {"maglev": maglev.plant, "maglev, uncertain": maglev.uncertain, "mixing tank": mixing_tank.plant}
+    plants |= {f"spring, {style} style": Plant(dynamics=dynamics, **spring) for style, dynamics in STYLES.items()}
+    row = table("Plant (RK4)", "First `learn(1)`, s", "Compiled, M steps/s", "Uncompiled, k steps/s", "Ratio")
+    for name, plant in plants.items():
+        first = seconds(lambda plant=plant: SIGNRL("MlpPolicy", plant.make()).learn(1))
+        fast = learning_rate(SIGNRL("MlpPolicy", plant.make(), seed=next(seeds)), BUDGET)
+        slow = learning_rate(SIGNRL("MlpPolicy", plant.make(), seed=next(seeds), backend="episodes"), 10_000)
+        row(name, f"{first:.1f}", f"{fast / 1e6:.1f}", f"{slow / 1e3:.0f}", f"{fast / slow:.0f}x")
+
+
+def main():
+    against_evosax()
+    start_up()
+    users_plants()

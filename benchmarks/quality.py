@@ -1,0 +1,180 @@
+"""
+How good the trained policies are: `python -m benchmarks.quality [targets] [cartpole] [ablation] [ars]`.
+
+Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
+Defaults are tuned on seeds below 1000 and reported on seeds from 1000.
+"""
+
+import argparse
+import os
+import warnings
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.timing import table
+from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
+from sb3_signrl.analysis import evaluate_scenarios, record
+from sb3_signrl.experiments import compare
+from sb3_signrl.experiments.jobs import run_jobs
+
+OUT, FRESH, CART_POLE = Path("results/quality"), 2**31, "ContinuousCartPole-v0"
+
+# Steps, seeds and the target for the median.
+TASKS = {
+    "CartPole-v1": (50_000, 20, 500),
+    "Pendulum-v1": (2_000_000, 20, -170),
+    "MountainCar-v0": (500_000, 20, -102),
+    "MountainCarContinuous-v0": (500_000, 20, 97),
+    "Acrobot-v1": (500_000, 20, -82),
+    "LunarLanderContinuous-v3": (1_000_000, 5, 230),
+    "Swimmer-v5": (1_000_000, 5, 340),
+    "InvertedDoublePendulum-v5": (1_000_000, 5, 9100),
+    "Hopper-v5": (3_000_000, 5, 2500),
+}
+
+# From the paper to the default, one change at a time; then the default with one mechanism removed or added.
+LADDER = {
+    "+ common starts, rescored bests": {"common_starts": True, "rescore": True, "selection": "champion"},
+    "+ normalised observations": {"normalize_observations": True},
+    "+ turbulence, wide start, less inertia": {
+        "turbulence": 1.0,
+        "initial_weights": "wide",
+        "inertia": 0.13,
+        "social": 1.55,
+    },
+    "+ blended leader": {"blend_leader": True},
+    "+ gains": {"adapt_gains": True},
+    "+ centred outputs": {"centre_outputs": True},
+    "+ more episodes with age": {"n_eval_episodes": None},
+    "- personal bests = **default**": {"cognitive": 0.0},
+}
+REMOVALS = {
+    "no common starts": {"common_starts": False},
+    "no normalisation": {"normalize_observations": False},
+    "no turbulence": {"turbulence": 0.0},
+    "one leader": {"blend_leader": False},
+    "no gains": {"adapt_gains": False},
+    "no centring": {"centre_outputs": False},
+    "one episode": {"n_eval_episodes": 1},
+    "Glorot's start": {"initial_weights": "glorot"},
+    "no champion": {"selection": "leader"},
+}
+
+# RL Zoo's ars.yml, with its budgets. For Swimmer it has a linear policy and no normalisation.
+ZOO_ARS = {
+    "Pendulum-v1": (2_000_000, {}),
+    "MountainCar-v0": (500_000, {"n_delta": 8}),
+    "Swimmer-v5": (
+        2_000_000,
+        {"policy": "LinearPolicy", "learning_rate": 0.02, "delta_std": 0.01, "n_delta": 1, "zero_policy": True},
+    ),
+}
+
+
+def fastest_form(env):
+    return f"signrl/{env}" if f"signrl/{env}" in gym.registry else env
+
+
+def train(env, steps, seed, hyperparams, on_plant=False):
+    """Scored on 100 fresh episodes of Gymnasium's own env, unless `on_plant`."""
+    warnings.filterwarnings("ignore", "A generation takes")
+    if hyperparams == "random search":
+        # One generation that spends the whole budget, at five episodes for each candidate.
+        size = steps // (5 * gym.spec(env).max_episode_steps)
+        model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_particles=size, n_eval_episodes=5, n_threads=1)
+        model.learn(max_generations=1)
+    else:
+        model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_threads=1, **hyperparams).learn(steps)
+    if env != CART_POLE:
+        return {
+            "return": record(
+                model, gym.make(fastest_form(env) if on_plant else env), 100, FRESH + 100 * seed
+            ).returns.mean()
+        }
+    reports = evaluate_scenarios(model, seed=FRESH + 100 * seed)
+    passed = all(report["completion_rate"] == 1 for report in reports.values())
+    force = max(reports[name]["settled_rms_effort"] for name in ("long", "disturbed"))
+    return {"passed": passed, "xi": reports["disturbed"]["log10_xi"], "force": force}
+
+
+def runs(env, steps, seeds, **arguments):
+    return [{"env": env, "steps": steps, "seed": seed, "hyperparams": {}, **arguments} for seed in seeds]
+
+
+def execute(function, jobs, isolated=False):
+    return run_jobs(function, jobs, OUT, os.cpu_count(), isolated)
+
+
+def targets(first):
+    jobs = [job for env, (steps, n, _) in reversed(TASKS.items()) for job in runs(env, steps, range(first, first + n))]
+    results, row = execute(train, jobs), table("Env", "Steps", "Target", "Median", "Met", "Every seed")
+    for env, (steps, _, target) in TASKS.items():
+        returns = sorted(result["return"] for result in results if result["env"] == env)
+        median = np.median(returns)
+        row(
+            env,
+            f"{steps:,}",
+            target,
+            f"{median:.1f}",
+            "yes" if median >= target else "**no**",
+            " ".join(f"{r:.0f}" for r in returns),
+        )
+
+
+def cartpole(first):
+    row = table("Steps", "Agents that pass all three", "Median log10 ξ, disturbed", "Largest settled RMS force, N")
+    for steps in (1_000_000, 3_000_000):
+        results = execute(train, runs(CART_POLE, steps, range(first, first + 50)))
+        passed, xi, force = ([result[key] for result in results] for key in ("passed", "xi", "force"))
+        row(f"{steps:,}", f"{sum(passed)} of 50", f"{np.median(xi):.2f}", f"{max(force):.2g}")
+
+
+def ablation(first):
+    variants = {"random search": "random search", "the paper's algorithm": (settings := PAPER_HYPERPARAMS)}
+    for name, change in LADDER.items():
+        variants[name] = settings = settings | change
+    variants |= REMOVALS
+    budgets = {CART_POLE: 1_000_000} | {env: task[0] for env, task in TASKS.items() if fastest_form(env) != env}
+    seeds = range(first, first + 30)
+    jobs = [
+        j
+        for h in variants.values()
+        for env, steps in budgets.items()
+        for j in runs(env, steps, seeds, hyperparams=h, on_plant=True)
+    ]
+    results, row = iter(execute(train, jobs)), table("Variant", "Cart-pole, of 30", *list(budgets)[1:])
+    for name in variants:
+        passing, *others = ([next(results) for _ in seeds] for _ in budgets)
+        cells = (
+            "{:.0f} ({:.0f})".format(*np.percentile([run["return"] for run in group], [50, 10])) for group in others
+        )
+        row(name, sum(run["passed"] and run["force"] < 0.1 for run in passing), *cells)
+
+
+def track(algo, env, steps, seed):
+    """Both on Gymnasium's own env, so that the seconds compare."""
+    settings = {"hyperparams": ZOO_ARS[env][1], "normalize": env != "Swimmer-v5"} if algo == "ars" else {}
+    return compare.train_and_track(algo, env, steps, seed, **settings)
+
+
+def ars(first):
+    row = table("Env", "Algorithm", "Steps", "Return of each seed", "Seconds")
+    for env, (ars_steps, _) in ZOO_ARS.items():
+        budgets = {"ars": ars_steps, "signrl": TASKS[env][0]}
+        jobs = [{"algo": a, "env": env, "steps": s, "seed": first + k} for a, s in budgets.items() for k in range(3)]
+        results = execute(track, jobs, isolated=True)
+        for summary in compare.report(results, OUT / env):
+            returns = " ".join(f"{run['return']:.0f}" for run in results if run["algo"] == summary["algo"])
+            row(env, summary["algo"], f"{budgets[summary['algo']]:,}", returns, f"{summary['seconds']:.0f}")
+
+
+if __name__ == "__main__":
+    suites = {suite.__name__: suite for suite in (cartpole, targets, ablation, ars)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=list(suites))
+    parser.add_argument("--first-seed", type=int, default=1000)
+    options = parser.parse_args()
+    for name in options.suites:
+        suites[name](options.first_seed)

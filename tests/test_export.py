@@ -1,0 +1,158 @@
+import ctypes
+import subprocess
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import A2C, DQN
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from examples import mixing_tank
+from sb3_signrl import SIGNRL, DisturbanceWrapper, Step, baselines
+from sb3_signrl.analysis import record, scenario_env
+from sb3_signrl.analysis.trajectories import predictor
+from sb3_signrl.export import export
+
+STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
+CENTRE, SPREAD = np.array([1e5, 0.0, -3.0]), np.array([20.0, 1e-3, 2.0])
+BOX = spaces.Box(np.float32([-1, 10]), np.float32([5, 11]))
+
+
+class Awkward(gym.Env):
+    observation_space = spaces.Box(-1e6, 1e6, (3,))
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.normal(CENTRE, SPREAD).astype(np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, self.np_random.random() < 0.2, False, {}
+
+
+def build(*sources):
+    library = Path(f"{Path(sources[0]).stem}.so").resolve()
+    subprocess.run(["cc", *STRICT, "-O2", "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True)
+    return ctypes.CDLL(library)
+
+
+def call(function, observation, n_actions, *state):
+    observation, action = np.array(observation, np.float32), np.empty(n_actions, np.float32)
+    function(*state, observation.ctypes, action.ctypes)
+    return action
+
+
+@pytest.mark.parametrize(
+    ("kind", "space"),
+    [
+        ("signrl", BOX),
+        ("linear", spaces.MultiBinary(3)),
+        ("relu", spaces.MultiDiscrete([3, 2], start=[1, -1])),
+        ("a2c", BOX),
+        ("rescaled", BOX),
+        ("a2c", spaces.Discrete(4)),
+    ],
+    ids=str,
+)
+def test_c_and_onnx_match_predict(kind, space):
+    if kind in ("a2c", "rescaled"):
+        policy = baselines.RescaledPolicy if kind == "rescaled" else "MlpPolicy"
+        venv = VecNormalize(DummyVecEnv([lambda: Awkward(space)]), clip_obs=2.5)
+        model = A2C(policy, venv, seed=0, policy_kwargs={"ortho_init": False}).learn(300)
+    else:
+        layers = {"net_arch": [9, 7], "activation_fn": torch.nn.ReLU} if kind == "relu" else {}
+        model = SIGNRL(
+            "LinearPolicy" if kind == "linear" else "MlpPolicy", Awkward(space), seed=0, policy_kwargs=layers
+        )
+        model.learn(max_generations=1)
+    observations = np.random.default_rng(0).normal(CENTRE, 2 * SPREAD, (10_000, 3)).astype(np.float32)
+    expected = predictor(model)(observations).reshape(10_000, -1)
+    assert len(np.unique(expected[:, 0])) > 1
+    observations = np.vstack([observations, [0, np.nan, 0], [np.inf, 0, 0]], dtype=np.float32)
+
+    library = build(export(model, ".")[1])
+    assert library.policy_self_test() == 0
+    from_c = np.array([call(library.policy_act, o, expected.shape[1]) for o in observations])
+    (from_onnx,) = onnxruntime.InferenceSession(export(model, ".", "onnx")[0]).run(None, {"observation": observations})
+    for found in (from_c, from_onnx):
+        assert (np.abs(found[:-2] - expected) <= (1e-4 * (BOX.high - BOX.low) if space is BOX else 0)).all()
+        assert np.isnan(found[-2:]).all()
+
+
+def test_the_c_controller_passes_the_disturbed_scenario(cartpole_model):
+    library, env = build(export(cartpole_model, ".")[1]), scenario_env("disturbed")
+    assert all(
+        text in Path("policy.h").read_text() for text in ("0.02 s", "observation[2]  theta", "from -20 to 20", "NaN")
+    )
+    for seed in range(5):
+        observation = env.reset(seed=seed)[0]
+        for _ in range(2000):
+            observation, _, fell, _, _ = env.step(call(library.policy_act, observation, 1))
+            assert not fell
+
+
+def test_the_exported_tracker_keeps_its_zero_offset():
+    mixing_tank.train().save("tracker")
+    model, set_point = SIGNRL.load("tracker"), np.array([112_000, 312])
+    loads = [Step(100, 2e-3, length=100), Step(400, 3.5e-4)]
+    env = DisturbanceWrapper(mixing_tank.plant.make(1200, reference=set_point, area=0.04, drain=1.2e-3), loads)
+    library, c_state = build(export(model, ".")[1]), ctypes.create_string_buffer(b"\xff" * 64)
+    library.policy_reset(c_state)
+    session, onnx_state = onnxruntime.InferenceSession(export(model, ".", "onnx")[1]), np.zeros((1, 3), np.float32)
+
+    def onnx_step(measurement):
+        action, onnx_state[:] = session.run(None, {"measurement": measurement[None], "state": onnx_state})
+        return action[0]
+
+    for step in (lambda measurement: call(library.policy_step, measurement, 2, c_state), onnx_step):
+        observation, states = env.reset(seed=0)[0], []
+        for _ in range(1200):
+            assert np.isnan(step(np.full(4, np.nan, np.float32))).all()
+            observation = env.step(step(observation[:4]))[0]
+            states.append(env.unwrapped.state.copy())
+        np.testing.assert_allclose(states, record(model, env, 1).states[0, 1:], rtol=1e-4)
+        np.testing.assert_allclose(states[-1], set_point, rtol=1e-5)
+
+
+def test_two_policies_link_together_and_the_self_test_can_fail(cartpole_model):
+    sources = [export(cartpole_model, ".", prefix=prefix)[1] for prefix in ("left", "right")]
+    sources[1].write_text(sources[1].read_text().replace("sum += ", "sum -= "))
+    library = build(*sources)
+    assert library.left_self_test() == 0 < library.right_self_test()
+
+
+def test_the_cortex_m4_object_is_under_2_kb(cartpole_model):
+    target = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-Os"]
+    subprocess.run(["arm-none-eabi-gcc", *STRICT, *target, "-c", export(cartpole_model, ".")[1]], check=True)
+    text, data, bss = subprocess.check_output(["arm-none-eabi-size", "policy.o"], text=True).splitlines()[1].split()[:3]
+    assert 484 < int(text) < 2000 and data == bss == "0"
+
+
+@pytest.mark.parametrize("text", ['a" b', "*/ int broken; /*", "x\n#error", "end??/", "back\\", "{{ 7 * 7 }}"])
+def test_users_text_cannot_alter_the_c(text):
+    def code(model):
+        return subprocess.check_output(["cc", *STRICT, "-E", "-P", export(model, ".")[1]])
+
+    model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0")
+    plain = code(model)
+    model.env_info = {"id": text, "inputs": [text] * 4}
+    assert code(model) == plain
+    with pytest.raises(ValueError, match="`prefix` is"):
+        export(model, ".", prefix=text)
+
+
+def test_what_cannot_be_exported_is_refused_by_name():
+    elu = {"policy_kwargs": {"activation_fn": torch.nn.ELU}}
+    for algorithm, kwargs, name in ((SIGNRL, elu, "ELU"), (A2C, elu, "ELU"), (DQN, {"buffer_size": 1}, "DQNPolicy")):
+        with pytest.raises(ValueError, match=name):
+            export(algorithm("MlpPolicy", "CartPole-v1", **kwargs), "out")
+    SIGNRL("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(max_generations=1).save("model")
+    with pytest.raises(ValueError, match="`vec_normalize`"):
+        export(SIGNRL.load("model"), "out")
+    assert not Path("out").exists()

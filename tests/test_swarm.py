@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
+from sb3_signrl.swarm import COGNITIVE, SOCIAL, Swarm, uniform
+from tests.helpers import Target, weights
+
+PAPER = Swarm(inertia=0.9, cognitive=0.5, social=0.3, turbulence=0.0, blend_leader=False, rescore=False)
+DEFAULT = Swarm(inertia=0.15, cognitive=0.0, social=1.55, turbulence=0.3, blend_leader=True, rescore=True)
+
+
+def started(n, size):
+    position = np.random.default_rng(0).normal(size=(n, size)).astype(np.float32)
+    return Swarm.start(7, position, np.zeros_like(position))
+
+
+def test_eq_7_to_9_on_a_small_case():
+    state = started(3, 2)
+    x, v, p = state.position.tolist(), np.zeros((3, 2)).tolist(), state.position.tolist()
+    history = [[1.0, 5.0, 2.0], [4.0, 3.0, 2.0], [0.0, 1.0, 9.0]]
+    # Who improves strictly on their own best, and who then leads.
+    for generation, (returns, improved, leader) in enumerate(
+        zip(history, [(0, 1, 2), (0,), (2,)], [1, 1, 2], strict=True), 1
+    ):
+        r1, r2 = (uniform(7, generation, stream, (3, 2)) for stream in (COGNITIVE, SOCIAL))
+        for i in improved:
+            p[i] = list(x[i])
+        for i, j in np.ndindex(3, 2):
+            v[i][j] = 0.9 * v[i][j] + 0.5 * r1[i, j] * (p[i][j] - x[i][j]) + 0.3 * r2[i, j] * (p[leader][j] - x[i][j])
+            x[i][j] += v[i][j]
+        state = PAPER.tell(state, np.array(returns))
+        np.testing.assert_allclose(state.position, x, atol=1e-6)
+    np.testing.assert_allclose(state.average_return, [5 / 3, 3, 13 / 3])
+    np.testing.assert_array_equal(state.best_return, [4, 5, 9])
+
+
+@pytest.mark.parametrize("swarm", [PAPER, DEFAULT])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_return_that_is_not_finite_never_leads(swarm, bad):
+    state = started(3, 2)
+    np.testing.assert_allclose(swarm.tell(state, np.array([-4.0, bad, -1.0])).leader, state.position[2], rtol=1e-6)
+
+
+def test_one_success_among_ties_leads_alone():
+    state = started(30, 5)
+    np.testing.assert_allclose(DEFAULT.tell(state, np.eye(30)[11] - 200).leader, state.position[11], rtol=1e-6)
+
+
+def test_it_climbs_a_hill_and_leaves_old_states_alone():
+    state = first = started(30, 5)
+    for _ in range(100):
+        state = DEFAULT.tell(state, -np.square(DEFAULT.ask(state) - 3).sum(axis=1))
+    np.testing.assert_allclose(state.leader, 3, atol=0.4)
+    np.testing.assert_array_equal(first.position, started(30, 5).position)
+
+
+def test_rescoring_unseats_a_lucky_personal_best():
+    swarm = Swarm(0.5, 1.2, 1.2, 0.1, blend_leader=False, rescore=True)
+    state = swarm.tell(started(2, 3), np.array([100.0, 0.0]))
+    assert len(swarm.ask(state)) == 4
+    after = swarm.tell(state, np.array([1.0, 2.0, 0.0, 3.0]))
+    np.testing.assert_array_equal(after.best_position, [state.position[0], state.best_position[1]])
+
+
+def test_the_papers_settings():
+    model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0", seed=0, **PAPER_HYPERPARAMS)
+    assert model.search_state.swarm.position.shape == (30, 121)
+    assert not model.search_state.swarm.velocity.any()
+    assert 0.45 < np.abs(weights(model)[:80]).max() <= np.sqrt(6 / 24)
+    state = model.learn(max_generations=20).search_state
+    chosen = state.swarm.best_position[state.swarm.average_return.argmax()]
+    np.testing.assert_allclose(weights(model)[:80], chosen[:80] * np.sqrt(2 / 24), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("hyperparams", "distinct"), [(PAPER_HYPERPARAMS, 90), ({"n_eval_episodes": 1}, 3)])
+def test_starts_are_new_for_each_episode_or_common_to_a_generation(hyperparams, distinct):
+    seeds = set()
+
+    class Recording(Target):
+        def reset(self, *, seed=None, options=None):
+            seeds.add(seed)
+            return super().reset(seed=seed)
+
+    SIGNRL("MlpPolicy", Recording(), seed=0, **hyperparams | {"normalize_observations": False}).learn(max_generations=3)
+    assert len(seeds - {None, 0}) == distinct
