@@ -52,9 +52,10 @@ class Budget:
         affordable = self.max_steps / generation_steps
         if affordable < FEW_GENERATIONS and self.max_generations is None:
             warnings.warn(
-                f"A generation takes about {generation_steps:,.0f} steps, so total_timesteps={self.nominal_steps:,} buys "
-                f"only about {math.ceil(affordable)} generations. Raise it to {FEW_GENERATIONS * generation_steps:,.0f} or "
-                "more, train on shorter episodes with `horizon`, or lower `n_particles`.",
+                f"A generation takes about {generation_steps:,.0f} steps, so total_timesteps={self.nominal_steps:,} "
+                f"buys only about {math.ceil(affordable)} generations. "
+                f"Raise it to {FEW_GENERATIONS * generation_steps:,.0f} or more, "
+                "train on shorter episodes with `horizon`, or lower `n_particles`.",
                 stacklevel=4,
             )
 

@@ -67,7 +67,7 @@ class Clock:
         self._bars = [member for member in self._members if isinstance(member, sb3.ProgressBarCallback)]
         self._steps = self._ticks = 0
         self._live = False
-        # Episodes that SB3's buffers have yet to hear of, in batches: the step at which each ends, its total, length and info.
+        # Batches of episodes not yet in SB3's buffers: the step at which each ends, its total, length and info.
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Any]] = []
         self._own = {id(member) for member in self._members if not _is_stock(member)}
 

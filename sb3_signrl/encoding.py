@@ -61,7 +61,7 @@ def action_head(space: Any) -> tuple[int, np.ndarray, np.ndarray, int]:
     if isinstance(space, spaces.MultiBinary):
         size = spaces.flatdim(space)
         return THRESHOLD, np.zeros(size), np.ones(size), size
-    if not isinstance(space, SUPPORTED):
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         raise ValueError(f"`env` has the actions {space}. Use Box, Discrete, MultiDiscrete or MultiBinary.")
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     low = np.ravel(space.start).astype(float)

@@ -15,8 +15,8 @@ inline = functools.partial(jit.inline, fastmath={"contract", "reassoc"}, _nrt=Fa
 SQUASH, CLIP, CHOOSE, THRESHOLD = range(4)
 
 # A minimax fit of tanh(x) / x as a ratio of polynomials in x * x, highest power first. Error below 1e-6.
-_NUMERATOR = tuple(np.float32([1.199357e-05, 0.00300215935, 0.129729289, 1.0]))
-_DENOMINATOR = tuple(np.float32([2.64295439e-07, 0.000245963335, 0.0240236741, 0.46306215, 1.0]))
+_NUMERATOR = tuple(np.array([1.199357e-05, 0.00300215935, 0.129729289, 1.0], np.float32))
+_DENOMINATOR = tuple(np.array([2.64295439e-07, 0.000245963335, 0.0240236741, 0.46306215, 1.0], np.float32))
 _TANH_LIMIT = np.float32(7.5)
 
 

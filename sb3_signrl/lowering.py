@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_signrl import encoding
+from sb3_signrl.baselines import RescaledPolicy
 from sb3_signrl.forward import CLIP, SQUASH, Architecture
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.policies import MlpPolicy
@@ -26,10 +27,15 @@ class NotLowerable(ValueError):
 def statistics_of(model: Any, given: VecNormalize | None) -> VecNormalize | None:
     """The VecNormalize that the model's observations must pass through, if any."""
     normalizer = given or getattr(model, "_vec_normalize_env", None)
-    if normalizer is not None and normalizer.norm_obs:
-        return normalizer
-    if given is None and getattr(model, "needs_vec_normalize", False):
-        raise ValueError("This model was trained under VecNormalize(norm_obs=True). Pass that as `vec_normalize`.")
+    if normalizer is not None:
+        return normalizer if normalizer.norm_obs else None
+    # SB3 leaves this trace of any VecNormalize. Our A2C baseline uses one for rewards only.
+    used_one = getattr(model, "_last_original_obs", None) is not None and not isinstance(model.policy, RescaledPolicy)
+    if getattr(model, "needs_vec_normalize", used_one):
+        raise ValueError(
+            "This model was trained under VecNormalize, whose statistics are not in its file. "
+            "Pass them as `vec_normalize`, or with --vec-normalize."
+        )
     return None
 
 

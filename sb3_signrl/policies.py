@@ -202,7 +202,7 @@ class _Lowered:
             _seat([policy.mean], np.float64),
             _seat([policy.gain], np.float64),
         )
-        holders = [holder for module in policy.modules() for holder in (module._parameters, module._buffers)]
+        holders: list[Any] = [holder for module in policy.modules() for holder in (module._parameters, module._buffers)]
         self._seats = [
             (h, name, tensor.data_ptr()) for h in holders for name, tensor in h.items() if tensor is not None
         ]

@@ -65,9 +65,11 @@ def check_format(source: Any, attributes: dict[str, Any]) -> None:
     if "format_version" not in attributes:
         policy = attributes.get("policy_class", {}).get("__module__", "another library")
         raise ValueError(
-            f"{str(source)!r} was not saved by SIGNRL: its policy is from {policy}. Load it with the algorithm that saved it."
+            f"{str(source)!r} was not saved by SIGNRL: its policy is from {policy}. "
+            "Load it with the algorithm that saved it."
         )
     if attributes["format_version"] > FORMAT:
         raise ValueError(
-            f"{str(source)!r} has format {attributes['format_version']}, and this release reads up to {FORMAT}. Upgrade sb3-signrl."
+            f"{str(source)!r} has format {attributes['format_version']}, and this release reads up to {FORMAT}. "
+            "Upgrade sb3-signrl."
         )

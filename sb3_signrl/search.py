@@ -48,7 +48,7 @@ class SearchState(NamedTuple):
 
     def to_bytes(self) -> bytes:
         """An .npz archive, so that opening a saved search depends on no class of ours."""
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, value in self._asdict().items():
             is_group = isinstance(value, tuple)
             arrays |= {f"{name}.{k}": v for k, v in value._asdict().items()} if is_group else {name: value}

@@ -6,7 +6,7 @@ import io
 import os
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import numba
@@ -227,7 +227,8 @@ class SIGNRL(BaseAlgorithm):
         return self
 
     def _train(self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget) -> None:
-        while budget.fraction() < 1:
+        surveyed = False
+        while surveyed or budget.fraction() < 1:  # However small the budget, a survey alone trains nothing.
             self._follow_policy(search)
             state = self.search_state
             callback.on_rollout_start()
@@ -236,7 +237,8 @@ class SIGNRL(BaseAlgorithm):
             clock.replay(episodes)
             callback.on_rollout_end()
             following = search.tell(state, trial, episodes)
-            generations = following.swarm.generation - state.swarm.generation  # The survey is none.
+            generations = following.swarm.generation - state.swarm.generation
+            surveyed = generations == 0
             self._commit(following, generations)
             backend.commit(episodes)
 
@@ -255,7 +257,7 @@ class SIGNRL(BaseAlgorithm):
         clock.show_progress(1.0)
 
     @contextlib.contextmanager
-    def _open_backend(self, callback: BaseCallback, clock: Clock, budget: Budget) -> Any:
+    def _open_backend(self, callback: BaseCallback, clock: Clock, budget: Budget) -> Iterator[Backend]:
         assert self.env is not None
         name, own = self.backend, own_callback(callback)
         if own and name == "auto":
@@ -263,7 +265,7 @@ class SIGNRL(BaseAlgorithm):
             if rollout.has_whole_episodes(self.env):
                 warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=4)
         rules = Rules(float(self.gamma), self.horizon, self.episode_limit, budget.deadline)
-        n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None  # type: ignore[attr-defined]
+        n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None
         with rollout.open_backend(name, self.env, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
             self.backend_used = backend.name
             self.logger.info(
@@ -353,7 +355,7 @@ class SIGNRL(BaseAlgorithm):
     @classmethod
     def load(
         cls, path: Any, env: GymEnv | None = None, device: torch.device | str = "cpu", *args: Any, **kwargs: Any
-    ) -> Self:  # type: ignore[override]
+    ) -> Self:
         """Load a model, as for any SB3 algorithm. The file holds pickles, so it must be one that you trust."""
         stream, attributes = saving.read_model(path)
         saving.check_format(path, attributes)

@@ -84,6 +84,7 @@ def pool(
     :param reach: An episode whose RMS distance from the earlier mean exceeds this in every input is shrunk
         until it does not. Otherwise one run-away of an unstable plant would set the scale for good.
     """
-    n, mean, variance = earlier or (0.0, *np.zeros((2, first_observations(tallies).shape[1])))
+    zeros = np.zeros(first_observations(tallies).shape[1])
+    n, mean, variance = earlier or Moments(0.0, zeros, zeros)
     mean, variance = mean.copy(), variance.copy()
-    return Moments(_pool(n, mean, variance, tallies, returns, 0 * mean if reach is None else reach), mean, variance)
+    return Moments(_pool(n, mean, variance, tallies, returns, zeros if reach is None else reach), mean, variance)

@@ -7,6 +7,7 @@ import time
 import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
@@ -51,6 +52,14 @@ def test_the_main_job_then_evaluate_and_export(signrl):
     assert "void pole_act(const float *observation, float *action);" in Path("c/pole.h").read_text()
 
 
+def test_a_model_from_python_knows_its_env_unless_a_wrapper_hides_it(signrl):
+    env = gym.make("signrl/MountainCar-v0", max_episode_steps=7)
+    SIGNRL("MlpPolicy", env).learn(max_generations=1).save("plain")
+    SIGNRL("MlpPolicy", gym.Wrapper(env)).learn(max_generations=1).save("wrapped")
+    assert json.loads(signrl("evaluate plain --json"))["scenarios"]["result"]["mean_return"] == -7
+    assert "Pass --env" in signrl("evaluate wrapped", fails=True)
+
+
 def test_help_imports_nothing_heavy():
     code = (
         "import sys, sb3_signrl.cli; print([name for name in ('torch', 'numba', 'matplotlib') if name in sys.modules])"
@@ -72,7 +81,8 @@ def test_a_run_is_never_overwritten_unasked_and_resumes_exactly(signrl):
 
 
 def test_ctrl_c_saves():
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); from sb3_signrl.cli import main; main()"
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += "from sb3_signrl.cli import main; main()"
     with start("-c", code, "train", "--out", "a", "--steps", "1e11", "--checkpoint-every", "2e7") as process:
         while not list(Path("a/checkpoints").glob("*.zip")) and process.poll() is None:
             time.sleep(0.05)

@@ -43,6 +43,12 @@ def test_within_five_percent_of_lqr(seed):
     assert 0.999 < cost_over_lqr(SIGNRL("MlpPolicy", LINEAR.make(), seed=seed).learn()) < 1.05
 
 
+def test_run_aways_do_not_set_the_input_scale():
+    # Left alone for 100 steps, this plant grows by a factor of 30,000.
+    model = SIGNRL("MlpPolicy", LINEAR.make(max_cost=1e20), seed=0).learn(500_000)
+    assert (1 / model.policy.gain < 20).all() and cost_over_lqr(model) < 1.5
+
+
 def test_a_warm_start_from_lqr_gains():
     model = SIGNRL("MlpPolicy", LINEAR.make(), seed=0).imitate(lambda x: -K @ x, 2000)
     assert cost_over_lqr(model) < 1.03

@@ -89,6 +89,12 @@ def test_bad_settings_are_refused(kwargs):
         gym.make(CART_POLE, **kwargs)
 
 
+def test_an_edit_that_cannot_take_effect_is_refused():
+    for name, value in (("integrator", "rk4"), ("reward", lambda: 0.0), ("max_force", 5)):
+        with pytest.raises((ValueError, AttributeError), match=name):
+            setattr(gym.make(CART_POLE).unwrapped, name, value)
+
+
 def test_a_copy_carries_on_alike_and_apart():
     env = gym.make(CART_POLE)
     env.reset(seed=0)

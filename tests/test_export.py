@@ -152,7 +152,8 @@ def test_what_cannot_be_exported_is_refused_by_name():
     for algorithm, kwargs, name in ((SIGNRL, elu, "ELU"), (A2C, elu, "ELU"), (DQN, {"buffer_size": 1}, "DQNPolicy")):
         with pytest.raises(ValueError, match=name):
             export(algorithm("MlpPolicy", "CartPole-v1", **kwargs), "out")
-    SIGNRL("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(max_generations=1).save("model")
-    with pytest.raises(ValueError, match="`vec_normalize`"):
-        export(SIGNRL.load("model"), "out")
+    for algorithm in (SIGNRL, A2C):
+        algorithm("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(10).save("model")
+        with pytest.raises(ValueError, match="`vec_normalize`"):
+            export(algorithm.load("model"), "out")
     assert not Path("out").exists()

@@ -117,8 +117,8 @@ def test_edits_never_run_stale_code(monkeypatch):
     assert cost_of_an_episode() == 20
     monkeypatch.setattr(SETTINGS, "bonus", 1.0)
     assert cost_of_an_episode() == 30
-    monkeypatch.setitem(globals(), "price", lambda: 4.0)
-    assert cost_of_an_episode() == 40
+    monkeypatch.setitem(globals(), "price", lambda: 4000.0)
+    assert cost_of_an_episode() == 40_000
 
 
 def rare_power(x):

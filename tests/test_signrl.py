@@ -54,7 +54,8 @@ from sb3_signrl import SIGNRL
 SIGNRL("MlpPolicy", "{CART_POLE}").learn(200_000).save(file := io.BytesIO())
 SIGNRL.load(file)
 logging.warning("heard")
-print(logging.root.handlers == [handler], logging.root.level, stream.getvalue().strip(), os.listdir(), "LOG_CFG" in os.environ)
+print(logging.root.handlers == [handler], logging.root.level, stream.getvalue().strip())
+print(os.listdir(), "LOG_CFG" in os.environ)
 """
     assert python("-c", code, cwd="locked").split() == ["True", "30", "heard", "[]", "False"]
 
@@ -161,6 +162,11 @@ def test_a_budget_of_few_generations_is_announced_early():
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"about 10 generations.*horizon"):
         model.learn(60_000)
     assert model.generation == 0
+
+
+@pytest.mark.filterwarnings("ignore:A generation takes")
+def test_the_smallest_budget_buys_one_generation():
+    assert SIGNRL("MlpPolicy", CART_POLE).learn(1).generation == 1
 
 
 def test_a_wall_clock_limit_cuts_a_generation_short():

@@ -88,3 +88,8 @@ class ContinuousCartPoleEnv(PlantEnv):
         p = CART_POLE.replace(**changes).nominal_params()
         changes.setdefault("observation_bounds", observation_bounds(p.x_limit, p.theta_limit))
         super().__init__(CART_POLE, render_mode, **changes)
+
+    @property
+    def max_force(self) -> float:
+        """Read-only, since the action space depends on it."""
+        return float(self.plant.action_bounds[1, 0])

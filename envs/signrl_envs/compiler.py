@@ -129,7 +129,8 @@ def _refuse_integer_powers(function: Any) -> None:
         for call, signature in result.type_annotation.calltypes.items():
             if not isinstance(call, ir.Expr) or call.op not in ("binop", "inplace_binop"):
                 continue
-            if call.fn in (operator.pow, operator.ipow) and isinstance(signature.return_type, numba.types.Integer):
-                if getattr(kinds[call.rhs.name], "literal_value", -1) < 0:
-                    reason = "A negative power of an integer would be 0. Make the base a float, as in 2.0 ** n."
-                    raise Unsupported(reason, call.loc.filename, call.loc.line)
+            is_integer = isinstance(signature.return_type, numba.types.Integer)
+            may_be_negative = getattr(kinds[call.rhs.name], "literal_value", -1) < 0
+            if call.fn in (operator.pow, operator.ipow) and is_integer and may_be_negative:
+                reason = "A negative power of an integer would be 0. Make the base a float, as in 2.0 ** n."
+                raise Unsupported(reason, call.loc.filename, call.loc.line)

@@ -32,7 +32,7 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             )
         self._shape = (plant.sizes.disturbances,) if plant else env.action_space.shape or ()
         self._plant_env = env.unwrapped if isinstance(env.unwrapped, PlantEnv) else None
-        self.schedule = schedule  # type: ignore[assignment]
+        self.schedule = schedule
         self._seed, self._step = np.zeros(1, np.int64), 0
         self._first_event = 0
 

@@ -1,5 +1,6 @@
 """The Gymnasium env of any plant."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from signrl_envs.plant import ENV_SETTINGS, Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation import Simulation
 from signrl_envs.transition import RESET
+
+_FIELDS = {field.name for field in dataclasses.fields(Plant)}
 
 
 class PlantEnv(gym.Env[np.ndarray, Any]):
@@ -60,9 +63,17 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "simulation" not in vars(self) or not (name in self.plant.params or name in ENV_SETTINGS):
+        if "simulation" not in vars(self) or name == "step" or not (name in self.plant.params or name in _FIELDS):
             return super().__setattr__(name, value)
-        self.simulation.configure(self.plant.replace(**{name: value}))
+        plant = self.plant.replace(**{name: value})
+        if name not in (*plant.params, *ENV_SETTINGS) or (plant.functions, plant.sizes) != (
+            self.plant.functions,
+            self.plant.sizes,
+        ):
+            raise ValueError(
+                f"`{name}` cannot become {value!r} on a live env. Make a new one with `plant.make({name}=...)`."
+            )
+        self.simulation.configure(plant)
         self.edits[name], lanes = value, self.simulation.lanes
         for values, ranges in ((lanes.params, lanes.params_range), (lanes.reference, lanes.reference_range)):
             values[:, 0] = np.clip(values[:, 0], *ranges)  # The running episode follows too.

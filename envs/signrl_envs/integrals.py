@@ -1,5 +1,7 @@
 """Integrals of the tracking error, with anti-windup."""
 
+from typing import Any
+
 from numba.extending import register_jitable
 
 SATURATION = 0.02
@@ -7,7 +9,7 @@ SATURATION = 0.02
 
 
 @register_jitable
-def is_saturated(action: float, low: float, high: float) -> bool:
+def is_saturated(action: Any, low: Any, high: Any) -> Any:
     return abs(2.0 * action - (high + low)) >= (1.0 - SATURATION) * (high - low)
 
 

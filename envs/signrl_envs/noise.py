@@ -37,7 +37,7 @@ def bits(seed: int, step: int, channel: int) -> np.uint64:
 @jit
 def uniform(seed: int, step: int, channel: int) -> float:
     """A draw from [0, 1)."""
-    return np.int64(bits(seed, step, channel) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+    return np.int64(bits(seed, step, channel) >> np.uint64(11)) * 2.0**-53
 
 
 @jit

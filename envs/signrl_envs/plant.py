@@ -186,7 +186,7 @@ class Plant:
 
     def nominal_params(self) -> Any:
         """`p`, with every range at its middle."""
-        return namedtuple("Params", self.params)(*nominal("params", list(self.params.values())).tolist())  # type: ignore[misc]
+        return namedtuple("Params", self.params)(*nominal("params", list(self.params.values())).tolist())
 
     @cached_property
     def action_bounds(self) -> np.ndarray:
@@ -210,7 +210,7 @@ class Plant:
     def observation_space(self) -> spaces.Box:
         size = self.sizes.measurements + self.sizes.errors + self.sizes.integrals
         # The largest float32 rather than infinity, of which Gymnasium's checker warns.
-        widest = np.finfo(np.float32).max / 2
+        widest = float(np.finfo(np.float32).max) / 2
         bounds = np.clip(self.observation_bounds or [(-widest, widest)] * size, -widest, widest).astype(np.float32)
         if bounds.shape != (size, 2):
             raise ValueError(f"`observation_bounds` is {self.observation_bounds!r}. Give {size} pairs of (low, high).")
@@ -222,7 +222,7 @@ class Plant:
         x, u = nominal("start", self.start), self.action_bounds.mean(axis=0)
         own_input = self.asks_for("d") and self.n_disturbances is not None
         values: dict[str, Any] = {"x": x, "x_next": x, "u": u, "p": self.nominal_params(), "t": 0.0}
-        values["d"] = np.zeros(self.n_disturbances if own_input else len(u))  # type: ignore[arg-type]
+        values["d"] = np.zeros(self.n_disturbances if own_input else len(u))
         values["w"] = np.zeros(self.n_noises if self.asks_for("w") else 0)
 
         def call(role: str, size: int | None = None) -> np.ndarray:
@@ -275,9 +275,9 @@ class Plant:
             check_count(name, getattr(self, name))
         if self.n_disturbances is not None:
             check_count("n_disturbances", self.n_disturbances)
-        for name, value, required in (("dt", self.dt, self.dynamics), ("max_cost", self.max_cost, False)):
-            if (required or value is not None) and not (is_finite(value) and value > 0):  # type: ignore[operator]
-                raise ValueError(f"`{name}` is {value!r}. Give a positive number.")
+        for name, number, required in (("dt", self.dt, self.dynamics), ("max_cost", self.max_cost, False)):
+            if (required or number is not None) and not (number and is_finite(number) and number > 0):
+                raise ValueError(f"`{name}` is {number!r}. Give a positive number.")
         if self.integrator not in INTEGRATORS:
             raise ValueError(f"`integrator` is {self.integrator!r}. Choose from {INTEGRATORS}.")
         if self.step and self.substeps != 1:

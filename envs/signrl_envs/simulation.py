@@ -36,11 +36,11 @@ class Simulation:
     """
 
     def __init__(self, plant: Plant, compiled: Any, record: np.ndarray | None = None) -> None:
-        self.plant = plant
+        self.plant, self._estimated_for = plant, ""
         self.record = aligned_zeros((1,), transition.record_type(plant))
         self.address = self.record.ctypes.data
         self.lanes = SimpleNamespace(**{name: self.record[name][0] for name in self.record.dtype.names or ()})
-        self.code = compile_plant(plant) if compiled is True else compiled or None
+        self.code: Any = compile_plant(plant) if compiled is True else compiled or None
         if self.code is None:
             functions = {role: _nan_on_math_error(plant, role) for role in plant.functions}
             self._interpret = transition.build(plant, functions, lambda function: function)
@@ -68,6 +68,11 @@ class Simulation:
             lanes.integral_limit[:] = limits("integral_limits", plant.integral_limits, sizes.integrals)[1]
         lanes.dt[:], lanes.substeps[:] = plant.sample_time, plant.substeps
         lanes.horizon[:], lanes.max_cost[:], lanes.process_noise[:] = plant.max_steps, max_cost, 1.0
+
+    def refresh(self, fingerprint: str) -> None:
+        """Estimate `max_cost` again if the plant's functions or their globals may have been edited."""
+        if self.plant.max_cost is None and fingerprint != self._estimated_for:
+            self.lanes.max_cost[:], self._estimated_for = estimate_max_cost(self.plant), fingerprint
 
     def settings(self) -> bytes:
         """All that `configure` sets."""

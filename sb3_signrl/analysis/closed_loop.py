@@ -181,7 +181,7 @@ def _settle(loop: _Loop) -> tuple[np.ndarray, np.ndarray, bool]:
     """Ten episodes' worth of steps. The start is off centre, as an unstable loop may balance exactly on it."""
     lowest, highest = limits("start", loop.plant.start)
     z = np.concatenate([0.25 * lowest + 0.75 * highest, np.zeros(loop.n.integrals)])
-    states, actions = [], []  # type: ignore[var-annotated]
+    states, actions = [], []
     for step in range(max(10 * loop.plant.max_steps, 1000)):
         states.append(z)
         actions.append(loop.control(z))

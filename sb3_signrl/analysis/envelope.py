@@ -44,7 +44,8 @@ def survival_envelope(
     """
     The largest impulse, step, delay, sensor noise and parameter error that all episodes survive, to about 3%.
 
-    An episode survives if it reaches its time limit. Impulses and steps come a quarter of the way in, and are tried with both signs.
+    An episode survives if it reaches its time limit.
+    Impulses and steps come a quarter of the way in, and are tried with both signs.
 
     :param n_steps: The length of an episode; by default three times the plant's own.
     :param done_is_goal: Count instead the episodes that `done` ends, without a failure, as survivors.
@@ -119,7 +120,7 @@ def _physical_params(plant: Plant) -> list[str]:
 
 
 def _largest(survives: Callable[[float], bool], start: float, most: float, whole: bool) -> float:
-    """Double until the first failure, then bisect. Going up from below, it cannot skip over a band of failures by much."""
+    """Double until the first failure, then bisect."""
     good, bad = 0.0, start
     while survives(bad):
         if bad >= most:

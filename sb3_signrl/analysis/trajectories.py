@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import encoding
+from sb3_signrl.checks import check_memory
 from sb3_signrl.lowering import NotLowerable, lower, statistics_of
 from sb3_signrl.rollout.base import Rules
 from sb3_signrl.rollout.compiled import CompiledBackend
@@ -72,6 +73,8 @@ def _record_compiled(model: Any, env: gym.Env, seeds: np.ndarray, vec_normalize:
     network, controller = lower(model, vec_normalize)
     n = scene.plant.sizes
     columns = np.cumsum([n.states, network.n_inputs, n.actions, n.disturbances])
+    n_bytes = 24.0 * len(seeds) * scene.time_limit * columns[-1]
+    check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {scene.time_limit:,} steps", "Play fewer.")
     trace = np.empty((len(seeds), scene.time_limit + 1, columns[-1] + 2))
     backend = CompiledBackend(scene, network, Rules(horizon=scene.time_limit))
     episodes = backend.run(controller, np.zeros(len(seeds), np.int64), seeds, trace)

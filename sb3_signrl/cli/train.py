@@ -66,7 +66,8 @@ def train(
         print(f"Interrupted.{saved}", file=sys.stderr)
         raise Exit(130) from None
     print(
-        f"Trained to {model.num_timesteps:,} steps in {time.perf_counter() - began:.1f} s. Saved {folder / 'model.zip'}\n"
+        f"Trained to {model.num_timesteps:,} steps in {time.perf_counter() - began:.1f} s. "
+        f"Saved {folder / 'model.zip'}\n"
     )
     saved_run = runs.Saved(model, model.get_vec_normalize_env(), run.env, run.env_kwargs)
     evaluate.show_reports(run.env, evaluate.play(saved_run, None, evaluate.FRESH_SEED)[0])

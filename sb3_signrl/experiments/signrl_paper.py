@@ -163,7 +163,7 @@ def _summarize(group: list[dict[str, Any]]) -> dict[str, Any]:
 def _plot_training(rows: list[dict[str, Any]], out: Path) -> None:
     for column, (name, label) in enumerate((("fig3", "best return"), ("fig4", "best average return (Eq. 9)"))):
         figure, axes = plots.panels(1, len(VARIANTS), (3.4, 3.0), sharey=True)
-        table = {}
+        table: dict[str, np.ndarray] = {}
         for ax, variant in zip(axes[0], VARIANTS, strict=True):
             runs = np.array([row["curves"] for row in rows if row["variant"] == variant])[..., column]
             generation = np.arange(1, runs.shape[1] + 1)

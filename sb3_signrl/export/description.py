@@ -1,5 +1,6 @@
 """All that an exported controller consists of."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import encoding, rollout
-from sb3_signrl.env_info import env_info
 from sb3_signrl.forward import SQUASH
 from sb3_signrl.lowering import NotLowerable, lower
 from sb3_signrl.network import Controllers, Network
+from sb3_signrl.rollout.env_info import env_info
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Description:
     def layers(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each layer's [output][input] matrix and biases."""
         weights, sizes = self.controller.weights[0], self.network.architecture.sizes
-        for n_in, n_out in zip(sizes, sizes[1:], strict=False):
+        for n_in, n_out in itertools.pairwise(sizes):
             matrix, biases, weights = np.split(weights, [n_in * n_out, (n_in + 1) * n_out])
             yield matrix.reshape(n_out, n_in), biases
 

@@ -21,7 +21,7 @@ class EpisodesBackend(Backend):
         n, workers = len(seeds), self.workers
         infos: list[Any] = [None] * n
         episodes = Episodes(np.empty(n), np.empty(n), empty_tallies(n, self.network.n_inputs), infos)
-        waiting, given = dealing_order(seeds), {}
+        waiting, given = dealing_order(seeds), dict[int, np.ndarray]()
         idle = np.roll(np.arange(workers.size), seeds[0]).tolist()
         while len(waiting) or given:
             while len(waiting) and idle:

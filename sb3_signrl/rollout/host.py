@@ -13,10 +13,10 @@ import numpy as np
 
 from sb3_signrl import encoding
 from sb3_signrl.actor import make_actor
-from sb3_signrl.env_info import env_info
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Rules, logged_part
+from sb3_signrl.rollout.env_info import env_info
 from sb3_signrl.tally import empty_tallies
 
 
@@ -57,8 +57,8 @@ class Host:
         space, step, decode, gamma = self.network.observation_space, self.env.step, self._decode, self.rules.gamma
         inputs, action = np.empty(self.network.n_inputs), np.empty(len(self.network.architecture.low))
         is_box = isinstance(space, gym.spaces.Box)
-        shaped_inputs = inputs.reshape(space.shape) if is_box else inputs  # type: ignore[arg-type]
-        shaped_action = action.reshape(self.network.action_space.shape)  # type: ignore[arg-type]
+        shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
+        shaped_action = action.reshape(self.network.action_space.shape)
         scalar = type(decode(np.zeros(()))[()]) if isinstance(self.network.action_space, gym.spaces.Discrete) else None
         discounted = total = 0.0
         weight = 1.0

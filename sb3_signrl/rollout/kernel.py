@@ -105,7 +105,7 @@ def play(
     """
     Play the episodes, and fill in their `sums` and `tallies`.
 
-    :param trace: Empty, or [episode][step] rows to fill with the state, observation, action, disturbance, alive and failed.
+    :param trace: Empty, or [episode][step] rows of state, observation, action, disturbance, alive and failed.
     """
     status = FINISHED
     for first in range(0, len(seeds), LANES):

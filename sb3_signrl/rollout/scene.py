@@ -11,8 +11,8 @@ from signrl_envs.compiler import fingerprint
 from signrl_envs.schedule import tabulate
 
 # By name, because importing RL Zoo replaces Gymnasium's TimeLimit with its own.
-_TIME_LIMITS = {"gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit"}
-_TRANSPARENT = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, Monitor)
+TIME_LIMITS = {"gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit"}
+TRANSPARENT = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, Monitor)
 
 
 class Unsuitable(Exception):
@@ -51,13 +51,15 @@ def describe(env: gym.Env) -> Scene:
             raise Unsuitable(f"a method of its {name} has been replaced")
         if type(env) is DisturbanceWrapper:
             events = np.vstack([env.events, events])
-        elif full_name(type(env)) in _TIME_LIMITS:
+        elif full_name(type(env)) in TIME_LIMITS:
             time_limits.append(env._max_episode_steps)  # type: ignore[attr-defined]
-        elif type(env) not in _TRANSPARENT:
+        elif type(env) not in TRANSPARENT:
             raise Unsuitable(f"it is wrapped in {name}")
         elif isinstance(env, Monitor) and (env.results_writer or env.info_keywords or env.reset_keywords):
             raise Unsuitable("its Monitor records each episode")
         env = env.env
     time_limit = min(time_limits, default=None)
-    key = (fingerprint(base.plant), base.simulation.settings(), events.tobytes(), time_limit)
+    code = fingerprint(base.plant)
+    base.simulation.refresh(code)
+    key = (code, base.simulation.settings(), events.tobytes(), time_limit)
     return Scene(base.plant.replace(max_cost=base.simulation.lanes.max_cost.item()), events, time_limit, key)

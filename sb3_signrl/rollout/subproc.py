@@ -73,7 +73,7 @@ class SubprocWorkers(Workers):
             for remote, worker in self._busy.items():
                 # A reply left in a pipe would answer the user's next call.
                 if not remote.poll(0.5):
-                    os.kill(self.venv.processes[worker].pid, signal.SIGINT)  # type: ignore[arg-type]
+                    os.kill(self.venv.processes[worker].pid, signal.SIGINT)
                 if not remote.poll(_PATIENCE):
                     raise TimeoutError
                 remote.recv()
