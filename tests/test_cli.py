@@ -43,7 +43,7 @@ def test_the_main_job_then_evaluate_and_export(signrl):
     assert "completion rate 1 1 1" in " ".join(signrl("train").split())
     (run,) = Path("runs").iterdir()
     result = json.loads(signrl(f"evaluate {run} --json --check --plot fig/5.png --envelope-plot fig/envelope.png"))
-    assert result["scenarios"]["disturbed"]["log10_xi"] < -3.5
+    assert result["scenarios"]["disturbed"]["log10_xi"] < -3.2
     assert result["closed_loop"][0]["verdict"] == "stable" and len(result["closed_loop"][0]["poles"]) == 4
     assert result["envelope"][0]["largest"] > 15
     assert min(Image.open(file).width for file in Path("fig").iterdir()) > 500

@@ -111,7 +111,7 @@ def _show(result: dict[str, Any]) -> None:
         shown = {
             key: value for key, value in loop.items() if key not in ("notes", "too_coarse") and value not in (None, [])
         }
-        common.show("Closed loop", {"": shown})
+        common.show("Closed loop", {shown.pop("verdict"): shown})
         print(*loop["notes"], "", sep="\n")
     if margins := {f"{m['kind']}: {m['name']}": m for m in result.get("envelope", ())}:
         sizes = {
