@@ -21,6 +21,7 @@ from sb3_signrl.ray import RayVecEnv, start_local_ray
 # Steps for about a second of the simulator.
 STEPS = {"Pendulum-v1": 120_000, "CartPole-v1": 200_000, "LunarLanderContinuous-v3": 40_000, "Swimmer-v5": 40_000}
 NETWORK = "Linear(obs_length, 20) >> Tanh() >> Linear(20, act_length)"
+UNSEEN = {"render_mode": None}  # SB3 asks for pictures by default, which slows LunarLander.
 seeds = itertools.count(5000)
 
 
@@ -39,8 +40,10 @@ def bare_rate(env, steps):
 
 
 def ars(env_id, stack):
-    model = ARS("MlpPolicy", env_id, policy_kwargs={"net_arch": [20]}, zero_policy=False, n_delta=8)
-    workers = stack.enter_context(contextlib.closing(AsyncEval([lambda: make_vec_env(env_id)] * 2, model.policy)))
+    model = ARS("MlpPolicy", gym.make(env_id), policy_kwargs={"net_arch": [20]}, zero_policy=False, n_delta=8)
+    workers = AsyncEval([lambda: make_vec_env(env_id, env_kwargs=UNSEEN)] * 2, model.policy)
+    stack.callback(workers.close)
+    workers.close = lambda: None  # `learn` would close them, and their start-up is not to be timed.
     model.learn(1, async_eval=workers)
     return lambda: learning_rate(model, STEPS[env_id] // 8, async_eval=workers)
 
@@ -66,7 +69,7 @@ def evotorch(problem, env_id, stack):
 
 def measure(env_id, stack):
     def ours(n_envs, cls=None):
-        venv = stack.enter_context(contextlib.closing(make_vec_env(env_id, n_envs, vec_env_cls=cls)))
+        venv = stack.enter_context(contextlib.closing(make_vec_env(env_id, n_envs, env_kwargs=UNSEEN, vec_env_cls=cls)))
         SIGNRL("MlpPolicy", venv).learn(1)
         return lambda: learning_rate(SIGNRL("MlpPolicy", venv, seed=next(seeds)), STEPS[env_id] * n_envs)
 

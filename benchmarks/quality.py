@@ -86,7 +86,7 @@ def train(env, steps, seed, hyperparams, on_plant=False):
         model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_particles=size, n_eval_episodes=5, n_threads=1)
         model.learn(max_generations=1)
     else:
-        model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_threads=1, **hyperparams).learn(steps)
+        model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **hyperparams).learn(steps)
     if env != CART_POLE:
         return {
             "return": record(

@@ -15,6 +15,7 @@ def side_by_side(contenders, rounds):
     results = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
+            time.sleep(0.05)  # The last contender's threads may still be spinning.
             results[name].append(measure())
     return {name: statistics.median(values) for name, values in results.items()}
 

@@ -69,7 +69,7 @@ class Clock:
         self._live = False
         # Batches of episodes not yet in SB3's buffers: the step at which each ends, its total, length and info.
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Any]] = []
-        self._own = {id(member) for member in self._members if not _is_stock(member)}
+        self._own = not all(map(_is_stock, self._members))
 
     def live_step(self, variables: dict[str, Any]) -> None:
         """Pass on one real step of the VecEnv."""
@@ -125,13 +125,14 @@ class Clock:
     def _run_to(self, last_tick: int) -> None:
         n_envs = self.model.n_envs
         while self._ticks < last_tick:
-            wait = min([self._wait(member) for member in self._members])
-            quiet = int(min(wait - 1, last_tick - self._ticks))
-            self.model.num_timesteps += quiet * n_envs
-            self._ticks += quiet
-            for member in self._members:
-                member.n_calls += quiet
-                member.num_timesteps = self.model.num_timesteps
+            wait = 1 if self._own else min([self._wait(member) for member in self._members])
+            quiet = wait > 1 and int(min(wait - 1, last_tick - self._ticks))
+            if quiet:
+                self.model.num_timesteps += quiet * n_envs
+                self._ticks += quiet
+                for member in self._members:
+                    member.n_calls += quiet
+                    member.num_timesteps = self.model.num_timesteps
             if self._ticks < last_tick:
                 self.model.num_timesteps += n_envs
                 self._ticks += 1
@@ -151,9 +152,7 @@ class Clock:
         return math.ceil(self._pending[0][0][0] / self.model.n_envs) if self._pending else math.inf
 
     def _wait(self, member: Any) -> float:
-        """Ticks until the next one at which this callback may act."""
-        if id(member) in self._own:
-            return 1
+        """Ticks until the next one at which this stock callback may act."""
         if isinstance(member, sb3.EveryNTimesteps):
             due = member.last_time_trigger + member.n_steps - self.model.num_timesteps
             return max(1, math.ceil(due / self.model.n_envs))

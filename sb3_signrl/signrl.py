@@ -6,6 +6,7 @@ import io
 import os
 import time
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
@@ -342,11 +343,9 @@ class SIGNRL(BaseAlgorithm):
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
         if self._clock:
             self._clock.record_episodes()
-        self.saved_search = self.search_state.to_bytes()
-        try:
-            super().save(content := io.BytesIO(), exclude, include)
-        finally:
-            del self.saved_search
+        super().save(content := io.BytesIO(), exclude, include)
+        with zipfile.ZipFile(content, "a") as archive:
+            archive.writestr(saving.SEARCH_FILE, self.search_state.to_bytes())
         if isinstance(path, str | os.PathLike):
             saving.write_atomically(saving.with_zip_suffix(path), content.getvalue())
         else:
@@ -359,6 +358,8 @@ class SIGNRL(BaseAlgorithm):
         """Load a model, as for any SB3 algorithm. The file holds pickles, so it must be one that you trust."""
         stream, attributes = saving.read_model(path)
         saving.check_format(path, attributes)
+        with zipfile.ZipFile(stream) as archive:
+            kwargs["saved_search"] = archive.read(saving.SEARCH_FILE)
         return super().load(stream, env, "cpu", *args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from signrl_envs.jit import LANES
@@ -110,3 +111,16 @@ def _precision(dtype: Any) -> Any:
 
 
 single, double = _precision(types.float32), _precision(types.float64)
+
+
+@intrinsic
+def lane_sum(typing_context: Any, pack: Any) -> Any:
+    """The sum of a pack of float64, in any order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = ir.DoubleType()
+        kind = ir.FunctionType(number, [number, args[0].type])
+        reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64")
+        return builder.call(reduce, [number(0), args[0]], fastmath=("reassoc",))
+
+    return types.float64(pack), generate

@@ -37,9 +37,9 @@ def is_built_in(plant: Plant) -> bool:
     return all(str(getattr(f, "__module__", "")).startswith("signrl_envs.") for f in plant.functions.values())
 
 
-def _entry(pointer: Any, step: int, n_lanes: int) -> int:
+def _entry(pointer: Any, lane: int, n_lanes: int) -> int:
     try:
-        advance(numba.carray(pointer, 1)[0], step, n_lanes)  # noqa: F821
+        advance(numba.carray(pointer, 1)[0], lane, n_lanes)  # noqa: F821
     except Exception:
         return 1
     return 0
@@ -51,7 +51,7 @@ def fingerprint(plant: Plant) -> str:
 
 
 def compile_plant(plant: Plant) -> CFunc:
-    """The plant as it is now, as a C function (record, step, lanes) that returns 1 if it raised."""
+    """The plant as it is now, as a C function (record, lane, n_lanes) that returns 1 if it raised."""
     functions, snapshot = _snapshot(plant)
     key = snapshot.fingerprint()
     if key not in _compiled:

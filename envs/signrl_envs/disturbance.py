@@ -33,7 +33,7 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._shape = (plant.sizes.disturbances,) if plant else env.action_space.shape or ()
         self._plant_env = env.unwrapped if isinstance(env.unwrapped, PlantEnv) else None
         self.schedule = schedule
-        self._seed, self._step = np.zeros(1, np.int64), 0
+        self._seed, self._step = np.zeros(1, np.int64), np.zeros(1)
         self._first_event = 0
 
     @property
@@ -54,7 +54,7 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             # Follows on from the last seed given, and leaves the env's own generator alone.
             self._seed[0] = np.random.default_rng(self._seed[0] or None if seed is None else seed).integers(1, 2**63)
         # Stacked wrappers number their events in one series, so that their noise is independent.
-        self._step, self._first_event, inner = 0, 0, self.env
+        self._step[0], self._first_event, inner = 0, 0, self.env
         while isinstance(inner, gym.Wrapper):
             self._first_event += len(inner.events) if isinstance(inner, DisturbanceWrapper) else 0
             inner = inner.env
@@ -75,5 +75,5 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             space: Any = self.action_space
             force = (np.clip(action, space.low, space.high) + df).astype(space.dtype)
             observation, reward, terminated, truncated, info = self.env.step(force)
-        self._step += 1
-        return observation, reward, terminated, truncated, {**info, "df": df + info.get("df", 0.0)}
+        self._step[0] += 1
+        return observation, reward, terminated, truncated, {**info, "df": df + info["df"] if "df" in info else df}

@@ -11,7 +11,6 @@ from signrl_envs.compiler import is_built_in
 from signrl_envs.plant import ENV_SETTINGS, Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation import Simulation
-from signrl_envs.transition import RESET
 
 _FIELDS = {field.name for field in dataclasses.fields(Plant)}
 
@@ -87,10 +86,10 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
         try:
             if options and "state" in options:
                 lanes.start_range[:] = limits('options["state"]', options["state"], len(self.state))
-            self.simulation.advance(RESET)
+            self.simulation.advance(lane=0)
         finally:
             lanes.start_range[:] = usual
-        lanes.applied[:] = lanes.felt[:] = self._episode.step = 0
+        lanes.applied[:] = lanes.felt[:] = 0
         if self.render_mode == "human":
             self.render()
         return self._episode.observation.astype(np.float32), {}
@@ -130,15 +129,15 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
 class _Episode:
     """Lane 0 of a simulation, through views made once, since making them costs more than a step."""
 
-    def __init__(self, simulation: Simulation, step: int = 0) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         lanes = simulation.lanes
-        self.simulation, self.step = simulation, step
+        self.simulation = simulation
         self.observation, self.action = lanes.observation[:, 0], lanes.action[:, 0]
         self.reward, self.alive, self.failed = lanes.reward, lanes.alive, lanes.failed
         self.choices = range(actions) if isinstance(actions := simulation.plant.actions, int) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Episode, (self.simulation, self.step)
+        return _Episode, (self.simulation,)
 
     def take(self, action: Any) -> None:
         values = np.asarray(action).ravel().tolist()
@@ -148,5 +147,4 @@ class _Episode:
             raise ValueError(f"`action` is {action!r}. Give a whole number from 0 to {self.choices[-1]}.")
         self.action[:] = values
         self.alive[0] = 1.0  # As in Gymnasium's envs, stepping past the end goes on simulating.
-        self.simulation.advance(self.step)
-        self.step += 1
+        self.simulation.advance()

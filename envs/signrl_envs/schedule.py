@@ -69,21 +69,24 @@ def tabulate(schedule: Sequence[Event], n_inputs: int) -> np.ndarray:
 
 
 @jit
-def add_events(events: np.ndarray, first: int, seeds: np.ndarray, step: int, out: np.ndarray) -> None:
+def add_events(events: np.ndarray, first: int, seeds: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
     """
-    Add what the events exert at this step to out[input, episode].
+    Add what the events exert at each episode's step to out[input, episode].
 
     :param first: The number of the first row, which gives each row its own random numbers.
     """
+    earliest, latest = math.inf, 0.0
+    for k in range(len(steps)):
+        earliest, latest = min(earliest, steps[k]), max(latest, steps[k])
     for row in range(len(events)):
         event, i = events[row], int(events[row, _INPUT])
-        if step + 1 <= event[_START] or step >= event[_START + 1] + event[_LENGTH + 1]:
+        if latest + 1 <= event[_START] or earliest >= event[_START + 1] + event[_LENGTH + 1]:
             continue
         # An event's inputs share its timing, but not its size or its noise.
         timing, own = noise.DISTURBANCE + 4 * (first + row - i), noise.DISTURBANCE + 4 * (first + row)
         for k in range(len(seeds)):
             start = np.floor(noise.between(event[_START], event[_START + 1], seeds[k], timing))
-            if start <= step < start + noise.between(event[_LENGTH], event[_LENGTH + 1], seeds[k], timing + 1):
+            if start <= steps[k] < start + noise.between(event[_LENGTH], event[_LENGTH + 1], seeds[k], timing + 1):
                 out[i, k] += noise.between(event[_SIZE], event[_SIZE + 1], seeds[k], own + 2)
                 if event[_STD] > 0:
-                    out[i, k] += event[_STD] * noise.normal(seeds[k], step, own + 3)
+                    out[i, k] += event[_STD] * noise.normal(seeds[k], int(steps[k]), own + 3)

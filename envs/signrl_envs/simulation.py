@@ -13,7 +13,7 @@ from signrl_envs import transition
 from signrl_envs.compiler import UNCOMPILED, PlantError, compile_plant
 from signrl_envs.plant import Function, Plant
 from signrl_envs.ranges import limits
-from signrl_envs.transition import RESET
+from signrl_envs.transition import STEP
 
 _PROBE_LANES, _PROBE_STEPS = 4, 200
 _verified: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -78,12 +78,12 @@ class Simulation:
         """All that `configure` sets."""
         return self.record.view(np.uint8)[self.record.dtype.fields["start_range"][1] :].tobytes()  # type: ignore[index]
 
-    def advance(self, step: int, n_lanes: int = 1) -> None:
-        """Take step number `step` in the first `n_lanes` lanes. `RESET` starts them from their seeds."""
+    def advance(self, lane: int = STEP, n_lanes: int = 1) -> None:
+        """Take a step in the first `n_lanes` lanes, or start the given lane from its seed."""
         if self.code is None:
             with np.errstate(all="ignore"):
-                self._interpret(self.lanes, step, n_lanes)
-        elif self.code.ctypes(self.address, step, n_lanes):
+                self._interpret(self.lanes, lane, n_lanes)
+        elif self.code.ctypes(self.address, lane, n_lanes):
             raise raised_in_machine_code()
 
 
@@ -110,18 +110,18 @@ def _nan_on_math_error(plant: Plant, role: str) -> Function:
 
 
 def _probe(simulation: Simulation, n_steps: int) -> Iterator[int]:
-    """Set random actions, held for longer in each lane, and yield each step for the caller to take."""
+    """Set random actions, held for longer in each lane, and yield what the caller is to `advance`."""
     lanes, rng = simulation.lanes, np.random.default_rng(0)
     low, high = simulation.plant.action_bounds
     lanes.seed[:] = np.arange(len(lanes.seed))
-    yield RESET
+    yield from range(_PROBE_LANES)
     for step in range(n_steps):
         for lane in range(_PROBE_LANES):
             if step % 6**lane == 0:
                 action = np.clip(rng.uniform(1.2 * low - 0.2 * high, 1.2 * high - 0.2 * low), low, high)
                 lanes.action[:, lane] = action.round() if isinstance(simulation.plant.actions, int) else action
         if lanes.alive.any():
-            yield step
+            yield STEP
 
 
 def estimate_max_cost(plant: Plant) -> float:
@@ -129,10 +129,10 @@ def estimate_max_cost(plant: Plant) -> float:
     simulation = Simulation(plant.replace(max_cost=1e100), compiled=False)
     lanes, n_steps = simulation.lanes, min(plant.max_steps, 5 * _PROBE_STEPS)
     costs = []
-    for step in _probe(simulation, n_steps):
-        simulation.advance(step, _PROBE_LANES)
+    for lane in _probe(simulation, n_steps):
+        simulation.advance(lane, _PROBE_LANES)
         costs.append(np.abs(lanes.reward[lanes.failed == 0]).max())
-    early = max(costs[: 6 + n_steps // 20]) or math.inf
+    early = max(costs[: _PROBE_LANES + 5 + n_steps // 20]) or math.inf
     # The upper bound keeps the penalty within float32, in which SB3 stores rewards.
     return min(100 * min(max(costs), 10 * early) or 1.0, 1e36 / plant.max_steps)
 
@@ -144,15 +144,15 @@ def verify_once(compiled: Simulation) -> None:
     python = Simulation(compiled.plant, compiled=False, record=compiled.record)
     signals = {"state": "the next state", "reward": "the reward", "alive": "the end", "observation": "the observation"}
     close = functools.partial(np.allclose, rtol=1e-7, equal_nan=True)
-    for step in _probe(compiled, min(compiled.plant.max_steps, _PROBE_STEPS)):
+    for lane in _probe(compiled, min(compiled.plant.max_steps, _PROBE_STEPS)):
         python.record[:] = compiled.record
-        python.advance(step, _PROBE_LANES)
-        compiled.advance(step, _PROBE_LANES)
+        python.advance(lane, _PROBE_LANES)
+        compiled.advance(lane, _PROBE_LANES)
         for name, meaning in signals.items():
             expected, found = (getattr(s.lanes, name)[..., :_PROBE_LANES] for s in (python, compiled))
             if not close(found, expected, atol=1e-12 * np.abs(np.nan_to_num(expected)).max()):
                 raise PlantError(
-                    f"Compiled, this plant gives another value for {meaning} at step {step + 1}: "
+                    f"Compiled, this plant gives another value for {meaning} at step {python.lanes.step.max():.0f}: "
                     f"{found.T.tolist()} instead of {expected.T.tolist()}. {UNCOMPILED}"
                 )
     _verified.add(compiled.code)

@@ -18,8 +18,8 @@ from signrl_envs.jit import LANES
 from signrl_envs.plant import ARGUMENTS, MAX_DELAY, Function, Plant
 from signrl_envs.tuples import Vector, add_scaled, as_array, as_vector, column, put
 
-RESET = -1
-"""The step number that starts episodes."""
+STEP = -1
+"""Given to `advance` in place of the number of a lane to start: all lanes take a step."""
 
 _LARGEST_STATE = 1e30  # Observations must fit in float32.
 
@@ -44,7 +44,7 @@ def record_type(plant: Plant) -> np.dtype:
     ranges = {"start": n.states, "params": len(plant.params), "reference": n.errors, "action": n.actions, "delay": 1}
     return np.dtype(
         [(name, float, (size, LANES)) for name, size in signals.items()]
-        + [(name, float, (LANES,)) for name in ("reward", "total", "alive", "failed")]
+        + [(name, float, (LANES,)) for name in ("step", "reward", "total", "alive", "failed")]
         + [(name, np.int64, (LANES,)) for name in ("seed", "delay")]
         + [("history", float, (MAX_DELAY + 1, n.actions, LANES))]
         + [(f"{name}_range", float, (2, size)) for name, size in ranges.items()]
@@ -56,7 +56,7 @@ def record_type(plant: Plant) -> np.dtype:
 
 def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function], Any]) -> Any:
     """
-    Make `advance(lanes, step, n_lanes)`.
+    Make `advance(lanes, lane, n_lanes)`, which starts that lane from its seed, or for `STEP` steps the first n.
 
     :param functions: The plant's functions by role, either as written or compiled.
     :param wrap: Applied to each function made here: compiles it, or leaves it as it is.
@@ -92,20 +92,17 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function
             field[i, lane] = noise.between(ranges[0, i], ranges[1, i], seed, channel + i)
 
     @wrap
-    def begin(lanes: Any, n: int) -> None:
-        for k in range(n):
-            seed = lanes.seed[k]
-            draw(lanes.state, lanes.start_range, n_states, noise.START, k, seed)
-            draw(lanes.params, lanes.params_range, n_params, noise.PARAMETER, k, seed)
-            draw(lanes.reference, lanes.reference_range, n_errors, noise.REFERENCE, k, seed)
-            lanes.delay[k] = int(
-                noise.between(lanes.delay_range[0, 0], lanes.delay_range[1, 0] + 0.999, seed, noise.DELAY)
-            )
-            put(lanes.integral, k, no_integrals)
-            lanes.total[k], lanes.failed[k], lanes.alive[k] = 0.0, 0.0, 1.0
+    def begin(lanes: Any, k: int) -> None:
+        seed = lanes.seed[k]
+        draw(lanes.state, lanes.start_range, n_states, noise.START, k, seed)
+        draw(lanes.params, lanes.params_range, n_params, noise.PARAMETER, k, seed)
+        draw(lanes.reference, lanes.reference_range, n_errors, noise.REFERENCE, k, seed)
+        lanes.delay[k] = int(noise.between(lanes.delay_range[0, 0], lanes.delay_range[1, 0] + 0.999, seed, noise.DELAY))
+        put(lanes.integral, k, no_integrals)
+        lanes.step[k], lanes.total[k], lanes.failed[k], lanes.alive[k] = 0.0, 0.0, 0.0, 1.0
 
     @wrap
-    def actuate(lanes: Any, step: int, n: int) -> None:
+    def actuate(lanes: Any, n: int) -> None:
         for k in range(n):
             put(lanes.previous, k, column(lanes.state, k))
             put(lanes.felt, k, column(lanes.disturbance, k))  # Kept for drawing.
@@ -114,32 +111,32 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function
                 lanes.applied[i, k] = low if u < low else high if u > high else u
         if lanes.delay_range[1, 0] > 0:
             for k in range(n):
-                # Until the first command is due, it is the one that acts.
-                due = max(step - lanes.delay[k], 0)
+                step = int(lanes.step[k])
+                due = max(step - lanes.delay[k], 0)  # Until the first command is due, it is the one that acts.
                 for i in range(n_actions):
                     lanes.history[step & MAX_DELAY, i, k] = lanes.applied[i, k]
                     lanes.applied[i, k] = lanes.history[due & MAX_DELAY, i, k]
         for i in range(n_noises):
             for k in range(n):
-                lanes.noise[i, k] = lanes.process_noise[0] * noise.normal(lanes.seed[k], step, noise.PROCESS + i)
+                sample = noise.normal(lanes.seed[k], int(lanes.step[k]), noise.PROCESS + i)
+                lanes.noise[i, k] = lanes.process_noise[0] * sample
 
     @wrap
-    def evolve(lanes: Any, t: float, h: float, n: int) -> None:
+    def evolve(lanes: Any, offset: float, h: float, n: int) -> None:
+        dt = lanes.dt[0]
         for k in range(n):
             if lanes.alive[k]:
                 d, p = column(lanes.disturbance, k), Params(*column(lanes.params, k))
-                u = disturb(column(lanes.applied, k), d)
+                u, t = disturb(column(lanes.applied, k), d), lanes.step[k] * dt + offset
                 x = move(column(lanes.state, k), u, p, t, d, column(lanes.noise, k), h)
                 put(lanes.state, k, constrain(x, p))
 
     @wrap
-    def judge(lanes: Any, step: int, n: int) -> None:
+    def judge(lanes: Any, n: int) -> None:
         dt, horizon, max_cost = lanes.dt[0], lanes.horizon[0], lanes.max_cost[0]
-        # No survivor loses more than max_cost a step. So this is below them all, and lower the earlier it comes.
-        penalty = max_cost * (2 * horizon - min(step, horizon - 1))
         for k in range(n):
             if lanes.alive[k]:
-                x, x_next = column(lanes.previous, k), column(lanes.state, k)
+                x, x_next, step = column(lanes.previous, k), column(lanes.state, k), lanes.step[k]
                 p, r = Params(*column(lanes.params, k)), column(lanes.reference, k)
                 size = 0.0
                 for i in range(n_states):
@@ -153,17 +150,18 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function
                     put(lanes.state, k, x)
                 crashed |= not -max_cost <= reward < math.inf
                 if crashed:
-                    reward = -penalty - max(lanes.total[k], 0.0)
-                lanes.reward[k] = reward
+                    # No survivor loses more than max_cost a step. This is below them all, and lower the earlier.
+                    reward = -max_cost * (2 * horizon - min(step, horizon - 1)) - max(lanes.total[k], 0.0)
+                lanes.reward[k], lanes.step[k] = reward, step + 1
                 lanes.total[k] += reward
                 lanes.failed[k] = 1.0 if crashed else 0.0
                 lanes.alive[k] = 0.0 if crashed | over else 1.0
 
     @wrap
-    def sense(lanes: Any, step: int, n: int) -> None:
-        t = step * lanes.dt[0]
-        for k in range(n):
-            x, p = column(lanes.state, k), Params(*column(lanes.params, k))
+    def sense(lanes: Any, first: int, n: int) -> None:
+        dt = lanes.dt[0]
+        for k in range(first, n):
+            x, p, t = column(lanes.state, k), Params(*column(lanes.params, k)), lanes.step[k] * dt
             if moving_reference:
                 put(lanes.reference, k, reference(p, t))
             r = column(lanes.reference, k)
@@ -171,30 +169,29 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Callable[[Function
             put(lanes.observation, k, observe(x, p, t, r) + errors + no_integrals)
         for i in range(n_sensed):
             if lanes.sensor_noise[i] > 0:
-                for k in range(n):
-                    lanes.observation[i, k] += lanes.sensor_noise[i] * noise.normal(
-                        lanes.seed[k], step, noise.SENSOR + i
-                    )
-        for k in range(n if n_integrals else 0):
-            saturated = step > 0
+                for k in range(first, n):
+                    sample = noise.normal(lanes.seed[k], int(lanes.step[k]), noise.SENSOR + i)
+                    lanes.observation[i, k] += lanes.sensor_noise[i] * sample
+        for k in range(first, n if n_integrals else 0):
+            saturated = lanes.step[k] > 0
             for i in range(n_actions):
                 saturated &= is_saturated(lanes.action[i, k], lanes.action_range[0, i], lanes.action_range[1, i])
             for i in range(n_integrals):
                 error = lanes.observation[n_measurements + i, k]
-                total = integrate(lanes.integral[i, k], error, lanes.dt[0], lanes.integral_limit[i], saturated)
+                total = integrate(lanes.integral[i, k], error, dt, lanes.integral_limit[i], saturated)
                 lanes.integral[i, k] = lanes.observation[n_sensed + i, k] = total
 
     @wrap
-    def advance(lanes: Any, step: int, n: int) -> None:
-        if step == RESET:
-            begin(lanes, n)
-        else:
-            actuate(lanes, step, n)
+    def advance(lanes: Any, lane: int, n: int) -> None:
+        if lane == STEP:
+            actuate(lanes, n)
             h = lanes.dt[0] / lanes.substeps[0]
             for substep in range(int(lanes.substeps[0])):
-                evolve(lanes, step * lanes.dt[0] + substep * h, h, n)
-            judge(lanes, step, n)
-        sense(lanes, step + 1, n)
+                evolve(lanes, substep * h, h, n)
+            judge(lanes, n)
+        else:
+            begin(lanes, lane)
+        sense(lanes, max(lane, 0), n if lane == STEP else lane + 1)
 
     return advance
 

@@ -15,7 +15,6 @@ from signrl_envs import Plant, PlantEnv
 from signrl_envs.integrals import is_saturated
 from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation import Simulation
-from signrl_envs.transition import RESET
 
 _QUIET = 1e-3  # Motion below this share of a signal's scale counts as rest.
 _COARSE = 0.01  # Doubling the substeps may move a pole by this much.
@@ -109,13 +108,13 @@ class _Loop:
         # Without process noise; and without the delay, which `_analyse` adds as states of its own.
         self.simulation = Simulation(plant.replace(delay=0), compiled=False)
         self.simulation.lanes.process_noise[:] = 0.0
-        self.simulation.advance(RESET)
+        self.simulation.advance(lane=0)
         self.reference = self.simulation.lanes.reference[:, 0].copy()
 
     def observe(self, z: np.ndarray) -> np.ndarray:
         lanes = self.simulation.lanes
         lanes.start_range[:] = z[: self.n.states]
-        self.simulation.advance(RESET)
+        self.simulation.advance(lane=0)
         return np.concatenate([lanes.observation[: self.n.measurements + self.n.errors, 0], z[self.n.states :]])
 
     def control(self, z: np.ndarray) -> np.ndarray:
@@ -124,8 +123,8 @@ class _Loop:
     def step(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         lanes = self.simulation.lanes
         lanes.state[:, 0], lanes.integral[:, 0] = np.split(z, [self.n.states])
-        lanes.action[:, 0], lanes.alive[0], lanes.total[0] = u, 1.0, 0.0
-        self.simulation.advance(0)
+        lanes.action[:, 0], lanes.alive[0], lanes.total[0], lanes.step[0] = u, 1.0, 0.0, 0.0
+        self.simulation.advance()
         return np.concatenate([lanes.state[:, 0], lanes.integral[:, 0]])
 
     def cost(self, z: np.ndarray, u: np.ndarray) -> float:

@@ -14,7 +14,6 @@ from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
 from signrl_envs.ranges import nominal
 from signrl_envs.simulation import Simulation
-from signrl_envs.transition import RESET
 
 _HALVINGS = 5
 
@@ -109,10 +108,10 @@ def _physical_params(plant: Plant) -> list[str]:
     def outcome(variant: Plant) -> bytes:
         simulation = Simulation(variant.replace(max_cost=1e30), compiled=False)
         lanes, (low, high) = simulation.lanes, variant.action_bounds
-        simulation.advance(RESET)
+        simulation.advance(lane=0)
         for step in range(20):
             lanes.action[:, 0], lanes.alive[0] = high if step % 5 else low, 1.0
-            simulation.advance(step)
+            simulation.advance()
         return lanes.state[:, 0].tobytes() + lanes.observation[:, 0].tobytes()
 
     usual = outcome(plant)

@@ -13,7 +13,7 @@ from signrl_envs.compiler import is_built_in
 from signrl_envs.jit import LANES
 from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code, verify_once
 
-_WORK_PER_THREAD = 3e6  # Steps times weights. With less, waking a thread costs more than it saves.
+_WORK_PER_THREAD = 1.5e6  # Steps times weights. With less, waking a thread costs more than it saves.
 _NO_TRACE = np.empty((0, 0, 0))
 
 
@@ -73,12 +73,14 @@ class CompiledBackend(Backend):
             disturbance=lanes.disturbance,
             state=lanes.state,
             reward=lanes.reward[None],
+            step=lanes.step[None],
             alive=lanes.alive[None],
             failed=lanes.failed,
+            running=aligned_zeros((1, LANES), float),
             weights=aligned_zeros((self._n_weights, LANES), np.float32),
             mean=aligned_zeros((n_inputs, LANES), float),
             gain=aligned_zeros((n_inputs, LANES), float),
             values=aligned_zeros((int(self.network.architecture.sizes.sum()), LANES), np.float32),
             tally=aligned_zeros((empty_tallies(0, n_inputs).shape[1], LANES), float),
-            sums=aligned_zeros((2, LANES), float),
+            sums=aligned_zeros((3, LANES), float),
         )

@@ -1,4 +1,4 @@
-"""Whole episodes of policy and plant in machine code, `LANES` at a time."""
+"""Whole episodes of policy and plant in machine code. A lane that finishes takes the next episode."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from numba.extending import intrinsic
 
 from sb3_signrl.forward import Architecture, forward, inline
 from sb3_signrl.network import Controllers
-from sb3_signrl.simd import load, single, store
+from sb3_signrl.simd import if_greater, lane_sum, load, single, store
 from sb3_signrl.tally import count_step
 from signrl_envs.jit import LANES, jit
 from signrl_envs.schedule import add_events
-from signrl_envs.transition import RESET
+from signrl_envs.transition import STEP
 
 FINISHED, CUT, RAISED = range(3)
 
@@ -29,18 +29,20 @@ class Block(NamedTuple):
     disturbance: np.ndarray
     state: np.ndarray
     reward: np.ndarray
+    step: np.ndarray
     alive: np.ndarray
     failed: np.ndarray
+    running: np.ndarray  # Alive, and short of the last step.
     weights: np.ndarray
     mean: np.ndarray
     gain: np.ndarray
     values: np.ndarray
     tally: np.ndarray
-    sums: np.ndarray  # Discounted and undiscounted.
+    sums: np.ndarray  # Discounted, undiscounted, and the discount.
 
 
 @intrinsic
-def _advance(typing_context: Any, code: Any, record: Any, step: Any, n_lanes: Any) -> Any:
+def _advance(typing_context: Any, code: Any, record: Any, lane: Any, n_lanes: Any) -> Any:
     """Call a compiled plant by its address, so that one cached kernel serves every plant."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -71,21 +73,18 @@ def _round_to_single(field: np.ndarray) -> None:
 
 
 @inline
-def _any_alive(alive: np.ndarray) -> bool:
-    count = 0.0
-    for k in range(LANES):
-        count += alive[0, k]
-    return count > 0
+def _n_running(b: Block, n_steps: int) -> float:
+    store(b.running, 0, if_greater(n_steps, load(b.step, 0), load(b.alive, 0), 0.0))
+    return lane_sum(load(b.running, 0))
 
 
-@jit
-def _trace(b: Block, trace: np.ndarray, step: int) -> None:
-    for k in range(len(trace)):
-        row = trace[k, step]
-        row[-2], row[-1] = b.alive[0, k], b.failed[k]
-        for field in (b.state, b.observation, b.action, b.disturbance):
-            _from_lane(field, k, row)
-            row = row[len(field) :]
+@inline
+def _trace(b: Block, lane: int, trace: np.ndarray) -> None:
+    row = trace[int(b.step[0, lane])]
+    row[-2], row[-1] = b.alive[0, lane], b.failed[lane]
+    for field in (b.state, b.observation, b.action, b.disturbance):
+        _from_lane(field, lane, row)
+        row = row[len(field) :]
 
 
 @jit
@@ -107,45 +106,52 @@ def play(
 
     :param trace: Empty, or [episode][step] rows of state, observation, action, disturbance, alive and failed.
     """
-    status = FINISHED
-    for first in range(0, len(seeds), LANES):
-        n = min(LANES, len(seeds) - first)
-        for k in range(LANES):
-            job = first + min(k, n - 1)  # Spare lanes start as copies, and are switched off below.
-            b.seed[k] = seeds[job]
-            _to_lane(controllers.weights, which[job], b.weights, k)
-            _to_lane(controllers.mean, which[job], b.mean, k)
-            _to_lane(controllers.gain, which[job], b.gain, k)
-        if _advance(b.code, b.record, RESET, LANES):
+    status, next_job, n_busy = FINISHED, 0, 0
+    jobs = np.full(LANES, -1)
+    for k in range(LANES):  # Spare lanes need a state too, since all are observed.
+        b.seed[k] = seeds[0]
+        if k >= len(seeds) and _advance(b.code, b.record, k, LANES):
             return RAISED
-        b.alive[0, n:] = 0.0
-        b.tally[:] = 0.0
-        b.sums[:] = 0.0
-        discount = 1.0
-        for step in range(n_steps + 1):
-            if step == n_steps or not _any_alive(b.alive):
-                if len(trace):
-                    _trace(b, trace[first : first + n], step)
-                break
-            alive = load(b.alive, 0)
-            _round_to_single(b.observation)
-            saturation = forward(net, b.weights, b.mean, b.gain, b.observation, b.values, b.action)
-            _round_to_single(b.action)
-            count_step(b.tally, b.observation, saturation, alive)
-            if len(events):
-                b.disturbance[:] = 0.0
-                add_events(events, 0, b.seed, step, b.disturbance)
-            if len(trace):
-                _trace(b, trace[first : first + n], step)
-            if _advance(b.code, b.record, step, LANES):
-                return RAISED
-            reward = alive * load(b.reward, 0)
-            store(b.sums, 0, load(b.sums, 0) + reward * discount)
-            store(b.sums, 1, load(b.sums, 1) + reward)
-            discount *= gamma
-        if _any_alive(b.alive):
-            status = CUT
-        for k in range(n):
-            _from_lane(b.sums, k, sums[first + k])
-            _from_lane(b.tally, k, tallies[first + k])
-    return status
+        b.alive[0, k] = 0.0
+    while True:
+        if _n_running(b, n_steps) < n_busy or n_busy == 0:
+            for k in range(LANES):
+                if jobs[k] >= 0 and not b.running[0, k]:
+                    status = CUT if b.alive[0, k] else status
+                    sums[jobs[k], 0], sums[jobs[k], 1] = b.sums[0, k], b.sums[1, k]
+                    _from_lane(b.tally, k, tallies[jobs[k]])
+                    if len(trace):
+                        _trace(b, k, trace[jobs[k]])
+                    jobs[k], b.alive[0, k], n_busy = -1, 0.0, n_busy - 1
+                if jobs[k] < 0 and next_job < len(seeds):
+                    jobs[k], b.seed[k], row = next_job, seeds[next_job], which[next_job]
+                    next_job, n_busy = next_job + 1, n_busy + 1
+                    _to_lane(controllers.weights, row, b.weights, k)
+                    _to_lane(controllers.mean, row, b.mean, k)
+                    _to_lane(controllers.gain, row, b.gain, k)
+                    for i in range(len(b.tally)):
+                        b.tally[i, k] = 0.0
+                    b.sums[0, k], b.sums[1, k], b.sums[2, k] = 0.0, 0.0, 1.0
+                    if _advance(b.code, b.record, k, LANES):
+                        return RAISED
+            if n_busy == 0:
+                return status
+
+        alive = load(b.alive, 0)
+        _round_to_single(b.observation)
+        saturation = forward(net, b.weights, b.mean, b.gain, b.observation, b.values, b.action)
+        _round_to_single(b.action)
+        count_step(b.tally, b.observation, saturation, alive)
+        if len(events):
+            for i in range(len(b.disturbance)):
+                store(b.disturbance, i, 0.0)
+            add_events(events, 0, b.seed, b.step[0], b.disturbance)
+        for k in range(LANES if len(trace) else 0):
+            if jobs[k] >= 0:
+                _trace(b, k, trace[jobs[k]])
+        if _advance(b.code, b.record, STEP, LANES):
+            return RAISED
+        reward, discount = alive * load(b.reward, 0), load(b.sums, 2)
+        store(b.sums, 0, load(b.sums, 0) + reward * discount)
+        store(b.sums, 1, load(b.sums, 1) + reward)
+        store(b.sums, 2, discount * gamma)
