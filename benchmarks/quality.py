@@ -62,14 +62,17 @@ REMOVALS = {
     "no champion": {"selection": "leader"},
 }
 
-# RL Zoo's ars.yml, with its budgets. For Swimmer it has a linear policy and no normalisation.
+# RL Zoo's ars.yml, as changes to `baselines.ARS_HYPERPARAMS`. For Swimmer it has no normalisation.
 ZOO_ARS = {
-    "Pendulum-v1": (2_000_000, {}),
-    "MountainCar-v0": (500_000, {"n_delta": 8}),
-    "Swimmer-v5": (
-        2_000_000,
-        {"policy": "LinearPolicy", "learning_rate": 0.02, "delta_std": 0.01, "n_delta": 1, "zero_policy": True},
-    ),
+    "Pendulum-v1": {},
+    "MountainCar-v0": {"n_delta": 8},
+    "Swimmer-v5": {
+        "policy": "LinearPolicy",
+        "learning_rate": 0.02,
+        "delta_std": 0.01,
+        "n_delta": 1,
+        "zero_policy": True,
+    },
 }
 
 
@@ -155,19 +158,19 @@ def ablation(first):
 
 def track(algo, env, steps, seed):
     """Both on Gymnasium's own env, so that the seconds compare."""
-    settings = {"hyperparams": ZOO_ARS[env][1], "normalize": env != "Swimmer-v5"} if algo == "ars" else {}
+    settings = {"hyperparams": ZOO_ARS[env], "normalize": env != "Swimmer-v5"} if algo == "ars" else {}
     return compare.train_and_track(algo, env, steps, seed, **settings)
 
 
 def ars(first):
     row = table("Env", "Algorithm", "Steps", "Return of each seed", "Seconds")
-    for env, (ars_steps, _) in ZOO_ARS.items():
-        budgets = {"ars": ars_steps, "signrl": TASKS[env][0]}
-        jobs = [{"algo": a, "env": env, "steps": s, "seed": first + k} for a, s in budgets.items() for k in range(3)]
+    for env in ZOO_ARS:
+        steps = TASKS[env][0]
+        jobs = [{"algo": a, "env": env, "steps": steps, "seed": first + k} for a in ("ars", "signrl") for k in range(2)]
         results = execute(track, jobs, isolated=True)
         for summary in compare.report(results, OUT / env):
             returns = " ".join(f"{run['return']:.0f}" for run in results if run["algo"] == summary["algo"])
-            row(env, summary["algo"], f"{budgets[summary['algo']]:,}", returns, f"{summary['seconds']:.0f}")
+            row(env, summary["algo"], f"{steps:,}", returns, f"{summary['seconds']:.0f}")
 
 
 if __name__ == "__main__":

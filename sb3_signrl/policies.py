@@ -148,9 +148,14 @@ class MlpPolicy(BasePolicy):
             key: maybe_transpose(np.asarray(observation if key is None else observation[key]), part)
             for key, part, _ in self._parts
         }
-        observation = arrays.get(None, arrays)
-        batched = self.is_vectorized_observation(observation)
-        return encoding.encode(self.observation_space, observation), batched
+        batch_shapes = set()
+        for key, part, _ in self._parts:
+            shape = arrays[key].shape
+            if part.shape not in (shape, shape[1:]):
+                name = "`observation`" if key is None else f"`observation`[{key!r}]"
+                raise ValueError(f"{name} has shape {shape}. Give {part.shape}, or a batch of those.")
+            batch_shapes.add(() if shape == part.shape else shape[:1])
+        return encoding.encode(self.observation_space, arrays.get(None, arrays)), batch_shapes != {()}
 
     def _current(self) -> "_Lowered":
         if self._lowered is None or not self._lowered.shares_memory():

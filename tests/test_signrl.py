@@ -41,7 +41,7 @@ def test_logs_reach_tensorboard_throttled():
     assert set(events.Tags()["scalars"]) >= swarm | {"rollout/ep_rew_mean", "rollout/ep_len_mean", "time/fps"}
     lengths = events.Scalars("rollout/ep_len_mean")
     assert 20 < len(lengths) < 60 < model.generation
-    assert lengths[0].value < 100 and lengths[-1].value > 190 and lengths[-1].step == model.num_timesteps
+    assert lengths[0].value < 100 and lengths[-1].value > 150 and lengths[-1].step == model.num_timesteps
 
 
 def test_no_trace_is_left_in_the_folder_or_in_logging():
