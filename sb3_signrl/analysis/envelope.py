@@ -20,8 +20,9 @@ _HALVINGS = 5
 
 class Margin(NamedTuple):
     """
-    :param largest: The most that every episode survived; NaN if some fail even without it.
-    :param capped: Whether the search ended there, with no failure found.
+    `largest` is the most that every episode survived, or NaN if some fail even without it.
+
+    `capped` says that the search ended there, with no failure found.
     """
 
     kind: str

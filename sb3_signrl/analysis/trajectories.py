@@ -19,7 +19,7 @@ from signrl_envs.ranges import check_count
 
 
 class Trajectories(NamedTuple):
-    """Signals as [episode][step][entry], NaN after an episode's end. States and observations include the start."""
+    """Signals by episode, step and entry, NaN after an episode's end. States and observations include the start."""
 
     states: np.ndarray  # A plant's true state, or else the same as the observations.
     observations: np.ndarray  # As flat vectors.
