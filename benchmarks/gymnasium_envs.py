@@ -1,7 +1,6 @@
 """Ordinary Gymnasium envs: against the bare simulator, sb3-contrib's ARS and EvoTorch."""
 
 import contextlib
-import itertools
 import logging
 
 import gymnasium as gym
@@ -22,21 +21,35 @@ from sb3_signrl.ray import RayVecEnv, start_local_ray
 STEPS = {"Pendulum-v1": 120_000, "CartPole-v1": 200_000, "LunarLanderContinuous-v3": 40_000, "Swimmer-v5": 40_000}
 NETWORK = "Linear(obs_length, 20) >> Tanh() >> Linear(20, act_length)"
 UNSEEN = {"render_mode": None}  # SB3 asks for pictures by default, which slows LunarLander.
-seeds = itertools.count(5000)
+SEED = 5000
 
 
-def bare_rate(env, steps):
-    """The simulator alone, on actions drawn beforehand."""
-    actions = list(itertools.islice(itertools.cycle([env.action_space.sample() for _ in range(1000)]), steps))
+class Recorder(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.episodes = []
 
-    def loop():
-        env.reset()
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
+    def reset(self, *, seed=None, options=None):
+        self.episodes.append((seed, []))
+        return super().reset(seed=seed)
 
-    return steps / seconds(loop)
+    def step(self, action):
+        self.episodes[-1][1].append(action)
+        return super().step(action)
+
+
+def bare(env_id):
+    """The simulator alone, on the very episodes that training plays: what a step costs depends on the actions."""
+    recorder, env = Recorder(gym.make(env_id)), gym.make(env_id)
+    steps = SIGNRL("MlpPolicy", recorder, seed=SEED).learn(STEPS[env_id]).num_timesteps
+
+    def replay():
+        for seed, actions in recorder.episodes:
+            env.reset(seed=seed)
+            for action in actions:
+                env.step(action)
+
+    return lambda: steps / seconds(replay)
 
 
 def ars(env_id, stack):
@@ -71,10 +84,10 @@ def measure(env_id, stack):
     def ours(n_envs, cls=None):
         venv = stack.enter_context(contextlib.closing(make_vec_env(env_id, n_envs, env_kwargs=UNSEEN, vec_env_cls=cls)))
         SIGNRL("MlpPolicy", venv).learn(1)
-        return lambda: learning_rate(SIGNRL("MlpPolicy", venv, seed=next(seeds)), STEPS[env_id] * n_envs)
+        return lambda: learning_rate(SIGNRL("MlpPolicy", venv, seed=SEED), STEPS[env_id])
 
     contenders = {
-        "bare": lambda: bare_rate(gym.make(env_id), STEPS[env_id]),
+        "bare": bare(env_id),
         "one": ours(1),
         "subproc": ours(2, SubprocVecEnv),
         "ray": ours(2, RayVecEnv),

@@ -41,17 +41,24 @@ def _act(bundle: Any, inputs: np.ndarray, action: np.ndarray) -> bool:
     return math.isfinite(inputs.sum() + action.sum())
 
 
+@functools.cache
+def _entry_point(bundle_type: Any) -> Any:
+    """`_act` without Numba's check of its arguments' types, which takes a third of the call."""
+    return _act.compile((bundle_type, types.float64[::1], types.float64[::1]))
+
+
 def make_actor(
     network: Network, controllers: Controllers, row: int, tally: np.ndarray | None = None
 ) -> Callable[[np.ndarray, np.ndarray], bool]:
     """
-    A function of (inputs, action), both flat float64, that fills the action and says whether both are finite.
+    A function of (inputs, action), both contiguous flat float64, that fills the action and says whether both are finite.
 
     It reads the controller's arrays in place, and counts each step into `tally`.
     """
     if network.body is None:
         counts = np.empty(0) if tally is None else tally
-        return functools.partial(_act, _bundle(network.architecture, controllers, row, counts))
+        bundle = _bundle(network.architecture, controllers, row, counts)
+        return functools.partial(_entry_point(bundle._numba_type_), bundle)
 
     def act(inputs: np.ndarray, action: np.ndarray) -> bool:
         action[None], saturation = network.act(controllers, inputs[None], np.array([row]))

@@ -1,5 +1,6 @@
 """The `episodes` back end: whole episodes where the env lives, with one message for a batch of them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class EpisodesBackend(Backend):
         while len(waiting) or given:
             while len(waiting) and idle:
                 # Batches shrink as the work runs out, so that uneven episodes still end together.
-                size = -(-len(waiting) // (2 * workers.size if workers.concurrent else len(idle)))
+                size = math.ceil(len(waiting) / (1.5 * workers.size if workers.concurrent else len(idle)))
                 worker = idle.pop()
                 given[worker], waiting = waiting[:size], waiting[size:]
                 rows, local = np.unique(which[given[worker]], return_inverse=True)

@@ -36,7 +36,11 @@ class Host:
 
     def prepare(self, network: Network, rules: Rules) -> None:
         self.network, self.rules = network, rules
-        self._decode = encoding.decoder(network.action_space)
+        space = network.action_space
+        self._decode = encoding.decoder(space)
+        # Looking a choice up is quicker than converting it.
+        values = np.arange(space.start, space.start + space.n) if isinstance(space, gym.spaces.Discrete) else ()
+        self._choices = {float(value): value for value in values}
 
     def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         sums, tallies, infos = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs), []
@@ -59,7 +63,7 @@ class Host:
         is_box = isinstance(space, gym.spaces.Box)
         shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
         shaped_action = action.reshape(self.network.action_space.shape)
-        scalar = type(decode(np.zeros(()))[()]) if isinstance(self.network.action_space, gym.spaces.Discrete) else None
+        choices = self._choices
         discounted = total = 0.0
         weight = 1.0
         for _ in range(self.rules.max_steps):
@@ -67,7 +71,7 @@ class Host:
             if not act(inputs, action):
                 return math.nan, math.nan, {}
             observation, reward, terminated, truncated, info = step(
-                scalar(action.item()) if scalar else decode(shaped_action)
+                choices[action.item()] if choices else decode(shaped_action)
             )
             reward = float(reward)
             total += reward
@@ -108,7 +112,7 @@ def open_reply(reply: bytes) -> Any:
 
 @contextlib.contextmanager
 def _global_generators_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
         yield
     finally:
