@@ -51,7 +51,7 @@ def make_actor(
     network: Network, controllers: Controllers, row: int, tally: np.ndarray | None = None
 ) -> Callable[[np.ndarray, np.ndarray], bool]:
     """
-    A function of (inputs, action), both contiguous flat float64, that fills the action and says whether both are finite.
+    A function of (inputs, action), both contiguous float64, that fills the action and says if both are finite.
 
     It reads the controller's arrays in place, and counts each step into `tally`.
     """
