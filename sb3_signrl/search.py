@@ -109,6 +109,9 @@ class Search:
             position, velocity = draws, uniform(key, 0, START_VELOCITY, shape)
         elif self.settings.initial_weights == "wide":
             position *= WIDE
+        else:  # Glorot's rule is for matrices. Biases start at zero.
+            is_matrix = np.concatenate([np.full(p.numel(), p.ndim > 1) for p in self.policy.parameters()])
+            position[:, : len(is_matrix)] *= is_matrix
         if not warm:
             decode(genome, self.net, position[:1], current.weights)
         swarm, zeros = Swarm.start(key, position, velocity, WARM_AGE if warm else 0), np.zeros(len(self.measured))

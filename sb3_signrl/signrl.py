@@ -269,9 +269,8 @@ class SIGNRL(BaseAlgorithm):
         n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None
         with rollout.open_backend(name, self.env, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
             self.backend_used = backend.name
-            self.logger.info(
-                f"Using the {backend.name} back end: {why if name == self.backend else f'{own} may need each step'}."
-            )
+            reason = why if name == self.backend else f"{own} may need each step"
+            self.logger.info(f"Using the {backend.name} back end: {reason}.")
             yield backend
 
     def _follow_policy(self, search: Search) -> None:

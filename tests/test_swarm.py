@@ -66,6 +66,7 @@ def test_the_papers_settings():
     model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0", seed=0, **PAPER_HYPERPARAMS)
     assert model.search_state.swarm.position.shape == (30, 121)
     assert not model.search_state.swarm.velocity.any()
+    assert not weights(model)[80:100].any()
     assert 0.45 < np.abs(weights(model)[:80]).max() <= np.sqrt(6 / 24)
     state = model.learn(max_generations=20).search_state
     chosen = state.swarm.best_position[state.swarm.average_return.argmax()]
