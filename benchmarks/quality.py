@@ -16,10 +16,10 @@ import numpy as np
 from benchmarks.timing import table
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.analysis import evaluate_scenarios, record
-from sb3_signrl.experiments import compare
+from sb3_signrl.experiments import FRESH_SEED, compare
 from sb3_signrl.experiments.jobs import run_jobs
 
-OUT, FRESH, CART_POLE = Path("results/quality"), 2**31, "ContinuousCartPole-v0"
+OUT, CART_POLE = Path("results/quality"), "ContinuousCartPole-v0"
 
 # Steps, seeds and the target for the median.
 TASKS = {
@@ -93,10 +93,10 @@ def train(env, steps, seed, hyperparams, on_plant=False):
     if env != CART_POLE:
         return {
             "return": record(
-                model, gym.make(fastest_form(env) if on_plant else env), 100, FRESH + 100 * seed
+                model, gym.make(fastest_form(env) if on_plant else env), 100, FRESH_SEED + 100 * seed
             ).returns.mean()
         }
-    reports = evaluate_scenarios(model, seed=FRESH + 100 * seed)
+    reports = evaluate_scenarios(model, seed=FRESH_SEED + 100 * seed)
     passed = all(report["completion_rate"] == 1 for report in reports.values())
     force = max(reports[name]["settled_rms_effort"] for name in ("long", "disturbed"))
     return {"passed": passed, "xi": reports["disturbed"]["log10_xi"], "force": force}

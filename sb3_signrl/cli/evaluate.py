@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sb3_signrl.cli import common
-
-FRESH_SEED = 2**31  # SIGNRL trains on seeds below this.
+from sb3_signrl.experiments import FRESH_SEED
 
 
 def evaluate(

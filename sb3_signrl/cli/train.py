@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from sb3_signrl.cli import common, evaluate
+from sb3_signrl.experiments import FRESH_SEED
 
 
 def train(
@@ -70,4 +71,4 @@ def train(
         f"Saved {folder / 'model.zip'}\n"
     )
     saved_run = runs.Saved(model, model.get_vec_normalize_env(), run.env, run.env_kwargs)
-    evaluate.show_reports(run.env, evaluate.play(saved_run, None, evaluate.FRESH_SEED)[0])
+    evaluate.show_reports(run.env, evaluate.play(saved_run, None, FRESH_SEED)[0])

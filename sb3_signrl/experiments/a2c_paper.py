@@ -14,7 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from sb3_signrl.analysis import plots
 from sb3_signrl.baselines import paper_a2c_hyperparams
 from sb3_signrl.checks import check_choice, check_number
-from sb3_signrl.experiments import envs
+from sb3_signrl.experiments import FRESH_SEED, envs
 from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
 from signrl_envs.ranges import check_count
 
@@ -45,7 +45,7 @@ def train(figure: int, vec_env: str, learning_rate: float, seed: int, epoch: int
     torch.set_num_threads(1)
     experiment, meter, rewards = EXPERIMENTS[figure], Meter(), []
     test_env = envs.make_vec_env(_ENV, {})
-    test_env.seed(2**31 + seed)
+    test_env.seed(FRESH_SEED + seed)
     with meter.running():
         venv = envs.make_vec_env(_ENV, {}, experiment.n_envs, vec_env)
         model = A2C(

@@ -14,13 +14,12 @@ import torch
 from sb3_signrl import baselines
 from sb3_signrl.analysis import passes_scenarios, plots, record
 from sb3_signrl.analysis.metrics import bootstrap_median
-from sb3_signrl.experiments import envs
+from sb3_signrl.experiments import FRESH_SEED, envs
 from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
 from sb3_signrl.experiments.runs import Run
 from signrl_envs.ranges import check_count
 
 _POINTS = 20
-_EVALUATION_SEED = 2**31  # SIGNRL trains on seeds below this, so these episodes are fresh.
 
 
 def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = "", **settings: Any) -> dict[str, Any]:
@@ -42,14 +41,14 @@ def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = ""
             if (due := math.ceil(steps * (k / _POINTS) ** 2) - model.num_timesteps) > 0:
                 with meter.running():
                     model.learn(due, reset_num_timesteps=False)
-            score = record(model, test_env, 100 if k == _POINTS else 5, _EVALUATION_SEED).returns.mean()
+            score = record(model, test_env, 100 if k == _POINTS else 5, FRESH_SEED).returns.mean()
             curve.append((int(model.num_timesteps), meter.seconds, float(score)))
-            if has_scenarios and passed_at is None and passes_scenarios(model, seed=_EVALUATION_SEED):
+            if has_scenarios and passed_at is None and passes_scenarios(model, seed=FRESH_SEED):
                 passed_at = curve[-1][:2]
     result = {"curve": curve, "return": curve[-1][2], **vars(meter)}
     if has_scenarios:
         result["steps_to_pass"], result["seconds_to_pass"] = passed_at or (math.inf, math.inf)
-        result["passes_at_end"] = passes_scenarios(model, seed=_EVALUATION_SEED)
+        result["passes_at_end"] = passes_scenarios(model, seed=FRESH_SEED)
     return result
 
 

@@ -11,6 +11,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_signrl.analysis import SCENARIOS, metrics, plots, record, scenario_env
 from sb3_signrl.analysis.scenarios import TABLE_II_WEIGHTS
+from sb3_signrl.experiments import FRESH_SEED
 from sb3_signrl.experiments.jobs import run_jobs, write_csv
 from sb3_signrl.settings import PAPER_HYPERPARAMS
 from sb3_signrl.signrl import SIGNRL
@@ -72,7 +73,7 @@ def score(model: Any) -> dict[str, float]:
     """A row of Table II: 50 episodes of each scenario."""
     row = {}
     for name in SCENARIOS:
-        trajectories = record(model, scenario_env(name), 50, seed=2**31)
+        trajectories = record(model, scenario_env(name), 50, seed=FRESH_SEED)
         signals = trajectories.states[..., 0], trajectories.states[..., 2]
         row[f"{name}_log_xi"] = math.log10(metrics.xi(signals))
         row[f"{name}_table_log_xi"] = math.log10(metrics.xi(signals, TABLE_II_WEIGHTS))
@@ -183,7 +184,7 @@ def _plot_training(rows: list[dict[str, Any]], out: Path) -> None:
 
 def _plot_disturbed(model: SIGNRL, variant: str, stem: Path) -> None:
     env = scenario_env("disturbed")
-    trajectories = record(model, env, 50, seed=2**31)
+    trajectories = record(model, env, 50, seed=FRESH_SEED)
     figure = plots.plot_trajectories(trajectories, env)
     figure.suptitle(f"The best agent, {variant}: 50 disturbed episodes")
     figure.savefig(stem.with_suffix(".png"))
