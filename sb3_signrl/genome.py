@@ -13,15 +13,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from sb3_signrl.forward import Architecture, run_layers
 from signrl_envs.jit import jit
 
-# Units as multiples of Glorot's standard deviation, and how far one unit of a gain's coordinate moves its logarithm.
-FIRST = {"weight": 1.2, "bias": 2.2, "rate": 0.25}
-HIDDEN = {"weight": 0.5, "bias": 0.5, "rate": 0.25}
-LAST = {"weight": 0.9, "bias": 0.7, "rate": 0.4}
+# For a matrix and for its biases: how far one unit of a gain's coordinate moves its logarithm.
+FIRST_RATES, RATES = (0.2, 0.1), (0.25, 0.25)
+FIRST, LAST, LINEAR, PLAIN = (3.5, 3.85), (0.6, 0.5), (0.9, 0.7), (0.5, 0.5)  # See `_units`.
 
 _WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence only nudges them.
 
@@ -45,14 +44,13 @@ class Genome(NamedTuple):
         layers = [matrix for matrix in matrices if matrix is not None]
         unit, rate, origin = [], [], []
         for tensor, matrix in zip(tensors, matrices, strict=True):
-            place = LAST if matrix is layers[-1] else FIRST if matrix is layers[0] else HIDDEN
-            rate.append(place["rate"])
+            is_bias = tensor is not matrix
+            rate.append((FIRST_RATES if matrix is layers[0] and len(layers) > 1 else RATES)[is_bias])
             if matrix is None:  # Such as LayerNorm's scale, which belongs near its initial value.
                 unit.append(0.02)
                 origin.append(tensor.detach().numpy().ravel())
                 continue
-            glorot = math.sqrt(2 / (matrix.numel() / matrix.shape[0] + matrix.numel() / matrix.shape[1]))
-            unit.append(glorot * (1.0 if plain else place["weight" if tensor is matrix else "bias"]))
+            unit.append(_glorot(matrix) if plain else _units(matrix, layers)[is_bias])
             origin.append(np.zeros(tensor.numel(), np.float32))
         ends = np.cumsum([tensor.numel() for tensor in tensors])
         return cls(
@@ -74,6 +72,28 @@ class Genome(NamedTuple):
             [*(tensor / u for tensor, u in zip(tensors, unit, strict=True)), np.zeros(len(self.rate))]
         )
         return self._replace(unit=unit), position.astype(np.float32)
+
+
+def _glorot(matrix: Tensor) -> float:
+    return math.sqrt(2 / (matrix.numel() / matrix.shape[0] + matrix.numel() / matrix.shape[1]))
+
+
+def _units(matrix: Tensor, layers: list[Tensor]) -> tuple[float, float]:
+    """
+    The units of a matrix and of its biases.
+
+    With few inputs, a swarm can afford to search sharply bent functions. With many, it does better among
+    nearly linear ones: small first weights, which the last layer makes up for.
+    """
+    n_inputs, glorot = layers[0][0].numel(), _glorot(matrix)
+    straightness = min(max(n_inputs, 2), 16)
+    if len(layers) == 1:
+        return LINEAR[0] * glorot, LINEAR[1] * glorot
+    if matrix is layers[0]:
+        return FIRST[0] / (straightness * math.sqrt(n_inputs)), FIRST[1] / (straightness * math.sqrt(n_inputs))
+    if matrix is layers[-1]:
+        return LAST[0] * math.sqrt(straightness) * glorot, LAST[1] * glorot
+    return PLAIN[0] * glorot, PLAIN[1] * glorot
 
 
 @jit

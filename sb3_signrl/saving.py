@@ -13,8 +13,8 @@ from stable_baselines3.common.save_util import open_path
 
 SEARCH_FILE = "search.npz"  # Beside SB3's own members. Among its attributes, base64 would make saving slow.
 
-FORMAT = 1
-"""Raise this when the saved attributes or `SearchState` change, and migrate older files in `SIGNRL._setup_model`."""
+FORMAT = 2
+"""Raise this when the saved attributes or `SearchState` change. `SearchState.from_bytes` migrates older files."""
 
 
 def write_atomically(path: str | os.PathLike, content: bytes) -> None:

@@ -1,66 +1,31 @@
 """One generation of SIGNRL: which controllers play which episodes, and what follows from the results."""
 
-import io
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sb3_signrl import encoding
+from sb3_signrl import encoding, restarts
 from sb3_signrl.checks import check_memory
+from sb3_signrl.contest import CHALLENGER, CHAMPION, LEADER, Contest
 from sb3_signrl.genome import Genome, decode
 from sb3_signrl.network import Controllers
+from sb3_signrl.normalizer import Normalizer
 from sb3_signrl.policies import MlpPolicy
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.settings import Settings
+from sb3_signrl.state import Attempt, SearchState
 from sb3_signrl.swarm import START, START_VELOCITY, Swarm, SwarmState, uniform
-from sb3_signrl.tally import Moments, first_observations, pool
+from sb3_signrl.tally import first_observations
 from signrl_envs.jit import jit
 from signrl_envs.noise import bits
 
-WIDE = 1.7  # The standard deviation of the first positions.
+WIDE = 1.15  # The standard deviation of the first positions.
 SURVEY = 8  # Episodes that measure the observations before the first generation.
-STEPS_PER_AGE = 3.0  # Each particle is scored on this many more steps with every generation...
+STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
 MOST_EPISODES = 16  # ...up to this many episodes.
-SMOOTHING = 0.025  # The challenger is the mean leader over about this share of the generations so far.
-MEMORY = 0.7  # The share of a challenger's deficit that is carried to the next generation.
 WARM_AGE = 100
-FIRST_REACH, REACH = 4.0, 1.2  # How far an episode counts, in deviations of the starts and later in spreads.
 _SEEDS = 16  # The stream of random numbers, after the swarm's own.
-
-
-class SearchState(NamedTuple):
-    """All that training has learned. It is replaced whole after each generation."""
-
-    swarm: SwarmState
-    genome: Genome
-    moments: Moments  # Of all observations so far.
-    spread: np.ndarray  # The widest that their standard deviation has been.
-    mean: np.ndarray
-    gain: np.ndarray
-    frozen: bool  # Whether mean and gain stay as they are.
-    challenger: np.ndarray
-    champion: Controllers
-    lead: float  # The challenger's, over the champion.
-    episode_length: float
-    starts_repeat: bool  # False once equal seeds have given different starts.
-    steps: int
-
-    def to_bytes(self) -> bytes:
-        """An .npz archive, so that opening a saved search depends on no class of ours."""
-        arrays: dict[str, Any] = {}
-        for name, value in self._asdict().items():
-            is_group = isinstance(value, tuple)
-            arrays |= {f"{name}.{k}": v for k, v in value._asdict().items()} if is_group else {name: value}
-        np.savez(stream := io.BytesIO(), **arrays)
-        return stream.getvalue()
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "SearchState":
-        arrays = {name: a.item() if a.ndim == 0 else a for name, a in np.load(io.BytesIO(data)).items()}
-        groups: dict[str, Any] = {"swarm": SwarmState, "genome": Genome, "moments": Moments, "champion": Controllers}
-        built = {name: kind(*(arrays[f"{name}.{field}"] for field in kind._fields)) for name, kind in groups.items()}
-        return cls(**{name: built[name] if name in built else arrays[name] for name in cls._fields})
 
 
 class Trial(NamedTuple):
@@ -85,7 +50,9 @@ class Search:
             s.inertia, s.cognitive, s.social, s.turbulence, s.blend_leader, s.rescore, len(self.genome.rate)
         )
         self.measured = encoding.measured_inputs(policy.observation_space) & (normalize and s.normalize_observations)
-        self._normalizes = bool(self.measured.any())
+        self._normalizes, self._contest = bool(self.measured.any()), s.selection == "champion"
+        # VecNormalize's statistics would follow a scout, and change what the champion does.
+        self._restarts = s.restarts and self._contest and normalize
         # About sixteen copies of the positions exist while the swarm moves, and each episode has a tally.
         per_particle = 64 * self.genome.n_coordinates + (s.n_eval_episodes or MOST_EPISODES) * (
             200 + 48 * len(self.measured)
@@ -95,6 +62,12 @@ class Search:
 
     def start(self, key: int, warm: bool) -> SearchState:
         """A new search: from random weights, or if `warm` from the policy's own, whose statistics then stay."""
+        attempt, champion = self._attempt(key, warm), self.policy.lower()[1].take([0])
+        if not warm:
+            decode(attempt.genome, self.net, attempt.swarm.position[:1], champion.weights)
+        return SearchState(attempt, Contest.won_by(champion))
+
+    def _attempt(self, key: int, warm: bool = False) -> Attempt:
         current = self.policy.lower()[1].take([0])
         genome, shape = self.genome, (self.settings.n_particles, self.genome.n_coordinates)
         draws, velocity = uniform(key, 0, START, shape), np.zeros(shape, np.float32)
@@ -112,47 +85,38 @@ class Search:
         else:  # Glorot's rule is for matrices. Biases start at zero.
             is_matrix = np.concatenate([np.full(p.numel(), p.ndim > 1) for p in self.policy.parameters()])
             position[:, : len(is_matrix)] *= is_matrix
-        if not warm:
-            decode(genome, self.net, position[:1], current.weights)
-        swarm, zeros = Swarm.start(key, position, velocity, WARM_AGE if warm else 0), np.zeros(len(self.measured))
-        mean, gain = current.mean[0], current.gain[0]
-        return SearchState(
-            swarm,
-            genome,
-            Moments(0.0, zeros, zeros),
-            zeros,
-            mean,
-            gain,
-            warm,
-            position[0],
-            current,
-            0.0,
-            math.inf,
-            True,
-            0,
-        )
+        swarm = Swarm.start(key, position, velocity, WARM_AGE if warm else 0)
+        return Attempt(swarm, genome, Normalizer.unfitted(current.mean[0], current.gain[0]), warm, math.inf)
 
     def fits(self, state: SearchState) -> bool:
         shape = (self.settings.n_particles, self.genome.n_coordinates)
-        return state.swarm.position.shape == shape and state.genome.centred == self.genome.centred
+        return state.main.swarm.position.shape == shape and state.main.genome.centred == self.genome.centred
 
-    def is_survey(self, state: SearchState) -> bool:
-        return self._normalizes and not state.frozen and state.moments.n == 0 and state.swarm.generation == 0
+    def is_survey(self, attempt: Attempt) -> bool:
+        unmeasured = attempt.swarm.generation == 0 and attempt.normalizer.moments.n == 0
+        return unmeasured and self._normalizes and not attempt.frozen
 
     def ask(self, state: SearchState) -> Trial:
-        swarm, survey = state.swarm, self.is_survey(state)
+        """The particles play, and in a contest their leader, the challenger and the champion too."""
+        attempt = state.active
+        swarm, normalizer, survey = attempt.swarm, attempt.normalizer, self.is_survey(attempt)
         positions = swarm.position[:SURVEY] if survey else self.swarm.ask(swarm)
-        contest = self.settings.selection == "champion" and not survey
+        contest = self._contest and not survey
+        if contest:
+            positions = np.concatenate((positions, swarm.leader[None]))
         n = len(positions) + 2 * contest
         controllers = Controllers(
-            np.empty((n, len(state.genome.origin)), np.float32), *np.empty((2, n, len(state.mean)))
+            np.empty((n, len(attempt.genome.origin)), np.float32), *np.empty((2, n, len(self.measured)))
         )
-        decode(state.genome, self.net, positions, controllers.weights)
+        decode(attempt.genome, self.net, positions, controllers.weights)
         # The survey is blind, so that nothing depends on the observations' units.
-        controllers.mean[:], controllers.gain[:] = state.mean, state.gain * ~self.measured if survey else state.gain
+        controllers.mean[:] = normalizer.mean
+        controllers.gain[:] = normalizer.gain * ~self.measured if survey else normalizer.gain
         if contest:
-            decode(state.genome, self.net, state.challenger[None], controllers.weights[-2:])
-            controllers.weights[-1:], controllers.mean[-1:], controllers.gain[-1:] = state.champion
+            for rows, challenger, champion in zip(
+                controllers, state.contest.challenger, state.contest.champion, strict=True
+            ):
+                rows[CHALLENGER], rows[CHAMPION] = challenger[0], champion[0]
         n_episodes, common = (1, False) if survey else (self.n_episodes(state), self.settings.common_starts)
         return Trial(controllers, *_deal(swarm.key + _SEEDS + survey, swarm.generation, n, n_episodes, bool(common)))
 
@@ -160,8 +124,8 @@ class Search:
         """Early gains are large and easy to see. Later ones need more episodes to stand out from luck."""
         if self.settings.n_eval_episodes:
             return self.settings.n_eval_episodes
-        fewest = 8 if self.settings.risk != "mean" else 1 if state.starts_repeat else 3
-        return min(fewest + int(STEPS_PER_AGE * state.swarm.age / state.episode_length), MOST_EPISODES)
+        fewest, attempt = 8 if self.settings.risk != "mean" else 1 if state.starts_repeat else 3, state.active
+        return min(fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length), MOST_EPISODES)
 
     def scores(self, trial: Trial, episodes: Episodes) -> np.ndarray:
         """One number for each controller, which is -inf if any of its returns is not finite."""
@@ -174,62 +138,50 @@ class Search:
                 means = np.sort(returns, axis=1)[:, :tail].mean(axis=1)
         return np.where(sound, means, -np.inf)
 
-    def tell(self, state: SearchState, trial: Trial, episodes: Episodes) -> SearchState:
+    def tell(self, before: SearchState, trial: Trial, episodes: Episodes) -> tuple[SearchState, bool]:
+        """The next state, and whether these episodes were a generation rather than a survey."""
         scores, steps = self.scores(trial, episodes), int(episodes.lengths.sum())
-        best = int(scores.argmax())
-        changes: dict[str, Any] = {"steps": state.steps + steps, "episode_length": max(steps / len(trial.seeds), 1.0)}
-        if self._normalizes and not state.frozen:
-            changes |= self._normalizer(state, episodes)
-        if self.is_survey(state):
-            if changes["moments"].n == 0:  # Blind play may fail where sighted play does not: take what was seen.
-                changes |= self._normalizer(state, episodes._replace(returns=np.zeros(len(scores))))
-            if changes["moments"].n > 0:
-                return state._replace(**changes)
-        if scores[best] == -np.inf:
+        state, attempt = before._replace(steps=before.steps + steps), self._observe(before.active, episodes, steps)
+        if self.is_survey(before.active) and not self.is_survey(attempt):
+            return state._replace(scout=attempt) if before.scouting else state._replace(main=attempt), False
+
+        returns = scores[:LEADER] if self._contest else scores
+        if self.is_survey(attempt) or returns.max() == -np.inf:
+            if before.scouting:
+                return restarts.after_scout(state, None), False
             raise ValueError(
                 "Every particle met a NaN or infinite reward, observation or action, so none can be ranked. "
                 "Check the env with stable_baselines3.common.env_checker.check_env, or wrap it in VecCheckNan."
             )
         if self.settings.common_starts and state.starts_repeat and episodes.infos is not None:
-            changes["starts_repeat"] = _starts_repeat(episodes, len(scores))
+            state = state._replace(starts_repeat=_starts_repeat(episodes, len(scores)))
+        age, progress = attempt.swarm.age, attempt.progress
+        if self._contest:
+            progress = progress.after(returns, float(scores[LEADER]), steps, age)
+        swarm = self.swarm.tell(attempt.swarm, returns, progress.heat if self.settings.cooling else 1.0)
+        attempt = attempt._replace(swarm=swarm, progress=progress)
+        if before.scouting:
+            return restarts.after_scout(state, attempt), True
+        if self._contest:
+            contest = state.contest.after(trial.controllers, scores, age, progress.margin)
+        else:
+            contest = Contest.won_by(self._untested_choice(attempt, trial))
+        state = state._replace(main=attempt, contest=contest)
+        return restarts.after_main(state, steps, self._attempt) if self._restarts else state._replace(scout=None), True
 
-        contest = self.settings.selection == "champion"
-        swarm = self.swarm.tell(state.swarm, scores[:-2] if contest else scores)
-        challenger = state.challenger + (swarm.leader - state.challenger) / (1 + SMOOTHING * state.swarm.age)
-        if not contest:
-            position = challenger if self.settings.selection == "leader" else _most_consistent(swarm)
-            changes["champion"] = champion = trial.controllers.take([0])
-            decode(state.genome, self.net, position[None], champion.weights)
-        elif state.swarm.age == 0 or scores[-1] == -np.inf:
-            changes |= {"champion": trial.controllers.take([best]), "lead": 0.0}
-        elif scores[-2] > -np.inf:
-            # They met the same fresh episodes, and neither was picked for its luck on them.
-            changes["lead"] = lead = MEMORY * state.lead + float(scores[-2] - scores[-1])
-            if lead >= 0:
-                changes |= {"champion": trial.controllers.take([-2]), "lead": 0.0}
-        return state._replace(swarm=swarm, challenger=challenger, **changes)
+    def _observe(self, attempt: Attempt, episodes: Episodes, steps: int) -> Attempt:
+        normalizer, n = attempt.normalizer, len(episodes.returns)
+        if self._normalizes and not attempt.frozen:
+            normalizer = normalizer.fit(episodes, self.measured)
+            if normalizer.moments.n == 0:  # Blind play may fail where sighted play does not: take what was seen.
+                normalizer = attempt.normalizer.fit(episodes._replace(returns=np.zeros(n)), self.measured)
+        return attempt._replace(normalizer=normalizer, episode_length=max(steps / n, 1.0))
 
-    def _normalizer(self, state: SearchState, episodes: Episodes) -> dict[str, Any]:
-        earlier, reach = state.moments, REACH * state.spread
-        if earlier.n == 0:
-            starts = np.nan_to_num(first_observations(episodes.tallies), posinf=0, neginf=0)
-            earlier = earlier._replace(mean=starts[0] + (starts - starts[0]).mean(axis=0))
-            reach = FIRST_REACH * (starts - starts[0]).std(axis=0) * self.measured
-        moments = pool(episodes.tallies, episodes.returns, earlier, reach)
-        # A better controller sees narrower observations. A scale that followed would raise its gain until it chattered.
-        spread, mean, gain = state.spread.copy(), state.mean.copy(), state.gain.copy()
-        _fit_normalizer(moments, self.measured, spread, mean, gain)
-        return {"moments": moments, "spread": spread, "mean": mean, "gain": gain}
-
-
-@jit
-def _fit_normalizer(
-    moments: Moments, measured: np.ndarray, spread: np.ndarray, mean: np.ndarray, gain: np.ndarray
-) -> None:
-    for i in range(len(measured)):
-        if measured[i]:
-            mean[i], spread[i] = moments.mean[i], max(spread[i], math.sqrt(moments.variance[i]))
-            gain[i] = 1 / spread[i] if spread[i] > 1e-12 * abs(mean[i]) else 0.0  # A constant is ignored.
+    def _untested_choice(self, attempt: Attempt, trial: Trial) -> Controllers:
+        swarm, chosen = attempt.swarm, trial.controllers.take([0])
+        position = swarm.leader if self.settings.selection == "leader" else _most_consistent(swarm)
+        decode(attempt.genome, self.net, position[None], chosen.weights)
+        return chosen
 
 
 @jit

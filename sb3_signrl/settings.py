@@ -18,6 +18,8 @@ PAPER_HYPERPARAMS: dict[str, Any] = {
     "blend_leader": False,
     "adapt_gains": False,
     "centre_outputs": False,
+    "cooling": False,
+    "restarts": False,
     "initial_weights": "glorot",
     "selection": "average_return",
     "normalize_observations": False,
@@ -40,6 +42,8 @@ class Settings:
     blend_leader: bool
     adapt_gains: bool
     centre_outputs: bool
+    cooling: bool
+    restarts: bool
     initial_weights: str
     selection: str
     normalize_observations: bool
@@ -58,6 +62,8 @@ class Settings:
             "blend_leader",
             "adapt_gains",
             "centre_outputs",
+            "cooling",
+            "restarts",
             "normalize_observations",
         ):
             check_choice(name, getattr(self, name), (True, False))

@@ -24,12 +24,15 @@ from sb3_signrl import encoding, rollout, saving
 from sb3_signrl.budget import Budget
 from sb3_signrl.checks import check_choice, check_number
 from sb3_signrl.clock import Clock, own_callback
+from sb3_signrl.contest import CHAMPION
 from sb3_signrl.imitation import imitate
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+from sb3_signrl.restarts import new_key
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
 from sb3_signrl.rollout.subproc import watching_workers
-from sb3_signrl.search import Search, SearchState, Trial
+from sb3_signrl.search import Search, Trial
 from sb3_signrl.settings import Settings
+from sb3_signrl.state import SearchState
 from sb3_signrl.tally import SATURATED
 from signrl_envs.ranges import check_count
 
@@ -56,9 +59,11 @@ class SIGNRL(BaseAlgorithm):
     :param blend_leader: Lead by a weighted mean of the better half, rather than by the single best.
     :param adapt_gains: Give each particle a gain for each tensor of weights, so the swarm finds their scale.
     :param centre_outputs: Search the outputs at the mean observation in place of the last biases.
+    :param cooling: Lower the turbulence while the swarm wanders without gain. Needs `selection="champion"`.
+    :param restarts: When the swarm stalls, try a new one beside it. Needs `selection="champion"`.
     :param initial_weights: "wide", "glorot", or "unit_interval" for positions and velocities in [0, 1).
-    :param selection: The policy returned. "champion": the smoothed leader that last won on fresh episodes.
-        "leader": the smoothed leader, untested. "average_return": Eq. 9.
+    :param selection: The policy returned. "champion": the last leader that proved better on fresh episodes.
+        "leader": the latest leader, untested. "average_return": Eq. 9.
     :param risk: Rank a particle by the "mean" of its episodes, the "worst", or the mean of this share of the worst.
     :param horizon: Train on only the first steps of each episode.
     :param episode_limit: An episode that runs longer is taken to be endless, which is an error.
@@ -81,11 +86,11 @@ class SIGNRL(BaseAlgorithm):
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
         *,
-        n_particles: int = 30,
+        n_particles: int = 26,
         n_eval_episodes: int | None = None,
-        inertia: float = 0.13,
+        inertia: float = 0.05,
         cognitive: float = 0.0,
-        social: float = 1.55,
+        social: float = 1.5,
         gamma: float = 1.0,
         normalize_observations: bool = True,
         common_starts: bool = True,
@@ -94,6 +99,8 @@ class SIGNRL(BaseAlgorithm):
         blend_leader: bool = True,
         adapt_gains: bool = True,
         centre_outputs: bool = True,
+        cooling: bool = True,
+        restarts: bool = True,
         initial_weights: str = "wide",
         selection: str = "champion",
         risk: str | float = "mean",
@@ -134,14 +141,14 @@ class SIGNRL(BaseAlgorithm):
         self.normalize_observations, self.common_starts, self.rescore = normalize_observations, common_starts, rescore
         self.turbulence, self.blend_leader, self.adapt_gains = turbulence, blend_leader, adapt_gains
         self.centre_outputs, self.initial_weights = centre_outputs, initial_weights
-        self.selection, self.risk = selection, risk
+        self.cooling, self.restarts, self.selection, self.risk = cooling, restarts, selection, risk
         self.horizon, self.episode_limit, self.backend, self.n_threads = horizon, episode_limit, backend, n_threads
         self.format_version = saving.FORMAT
         self.env_info: dict[str, Any] = {}
         self.needs_vec_normalize = False
         self.backend_used: str | None = None
         self._clock: Clock | None = None
-        self._latest: tuple[Search, Trial, Episodes] | None = None
+        self._latest: tuple[Search, Trial, Episodes, bool] | None = None
         if _init_setup_model:
             self._setup_model()
             super().set_random_seed(seed)  # As A2C does, but not again on loading.
@@ -158,8 +165,10 @@ class SIGNRL(BaseAlgorithm):
             torch.default_generator.manual_seed(0)
             self.policy = self.policy_class(self.observation_space, self.action_space, **self.policy_kwargs)  # type: ignore[assignment]
         search = self._make_search()
-        saved = vars(self).pop("saved_search", None)
-        self.search_state = SearchState.from_bytes(saved) if saved else search.start(_key(self.seed), warm=False)
+        if saved := vars(self).pop("saved_search", None):
+            self.search_state, self.format_version = SearchState.from_bytes(saved, self.format_version), saving.FORMAT
+        else:
+            self.search_state = search.start(new_key(self.seed), warm=False)
         self._publish()
 
     def _make_search(self) -> Search:
@@ -177,7 +186,9 @@ class SIGNRL(BaseAlgorithm):
         """Seed SB3's generators, and the swarm's from here on."""
         super().set_random_seed(seed)
         if seed is not None:
-            self.search_state = self.search_state._replace(swarm=self.search_state.swarm._replace(key=_key(seed)))
+            main = self.search_state.main
+            main = main._replace(swarm=main.swarm._replace(key=new_key(seed)))
+            self.search_state = self.search_state._replace(main=main, scout=None)
 
     def learn(
         self,
@@ -237,21 +248,20 @@ class SIGNRL(BaseAlgorithm):
             episodes = backend.run(*trial)
             clock.replay(episodes)
             callback.on_rollout_end()
-            following = search.tell(state, trial, episodes)
-            generations = following.swarm.generation - state.swarm.generation
-            surveyed = generations == 0
+            following, generations = search.tell(state, trial, episodes)
+            surveyed = not generations
             self._commit(following, generations)
             backend.commit(episodes)
 
             if budget.steps == 0:
-                budget.warn_if_short(following.episode_length * self.n_particles * search.n_episodes(following))
+                budget.warn_if_short(episodes.lengths.mean() * self.n_particles * search.n_episodes(following))
             if state.starts_repeat and not following.starts_repeat:
                 warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
             budget.spend(following.steps - state.steps, generations)
             self._current_progress_remaining = max(0.0, 1 - budget.fraction())
             clock.show_progress(1 - self._current_progress_remaining)
             if generations:
-                self._latest = search, trial, episodes
+                self._latest = search, trial, episodes, state.scouting
                 if self.logger.output_formats and self._current_progress_remaining and budget.log_is_due():
                     self.dump_logs()
         clock.finish()
@@ -276,12 +286,15 @@ class SIGNRL(BaseAlgorithm):
     def _follow_policy(self, search: Search) -> None:
         """Start anew from the policy if someone has set its weights, or changed the shape of the swarm."""
         state = self.search_state
-        edited = any(a.tobytes() != b.tobytes() for a, b in zip(self.policy.lower()[1], state.champion, strict=True))
+        edited = any(
+            a.tobytes() != b.tobytes() for a, b in zip(self.policy.lower()[1], state.contest.champion, strict=True)
+        )
         if edited and not all(np.isfinite(array).all() for array in self.policy.lower()[1]):
             raise ValueError("The policy's parameters hold NaN or infinity. Give `set_parameters` finite ones.")
         if edited or not search.fits(state):
-            warm = edited or state.swarm.age > 0
-            self._commit(search.start(state.swarm.key + state.swarm.generation, warm)._replace(steps=state.steps), 0)
+            swarm = state.main.swarm
+            warm = edited or swarm.age > 0
+            self._commit(search.start(swarm.key + swarm.generation, warm)._replace(steps=state.steps), 0)
 
     def _commit(self, state: SearchState, generations: int) -> None:
         try:
@@ -292,7 +305,7 @@ class SIGNRL(BaseAlgorithm):
             raise
 
     def _publish(self) -> None:
-        for target, source in zip(self.policy.lower()[1], self.search_state.champion, strict=True):
+        for target, source in zip(self.policy.lower()[1], self.search_state.contest.champion, strict=True):
             target[:] = source
 
     def imitate(self, controller: Any, n_steps: int = 10_000) -> Self:
@@ -304,7 +317,8 @@ class SIGNRL(BaseAlgorithm):
         """
         if self.env is None:
             raise ValueError("This model has no env. Pass `env` to `load`, or call `set_env`, before `imitate`.")
-        imitate(self.policy, self.env, controller, n_steps, self._make_search().measured, self.search_state.swarm.key)
+        key = self.search_state.main.swarm.key
+        imitate(self.policy, self.env, controller, n_steps, self._make_search().measured, key)
         return self
 
     def dump_logs(self) -> None:
@@ -318,11 +332,12 @@ class SIGNRL(BaseAlgorithm):
         if self.ep_success_buffer:
             record("rollout/success_rate", safe_mean(self.ep_success_buffer))
         if self._latest:
-            (search, trial, episodes), swarm = self._latest, self.search_state.swarm
-            scores, weights = (
-                search.scores(trial, episodes)[: self.n_particles],
-                trial.controllers.weights[: self.n_particles],
-            )
+            (search, trial, episodes, scouting), swarm = self._latest, self.search_state.main.swarm
+            scores, weights = search.scores(trial, episodes), trial.controllers.weights[: self.n_particles]
+            if self.selection == "champion":
+                record("swarm/champion_return", float(scores[CHAMPION]))
+                record("swarm/scouting", int(scouting))
+            scores = scores[: self.n_particles]
             record("swarm/best_return", float(scores.max()))
             record("swarm/mean_return", float(safe_mean(scores[np.isfinite(scores)])))
             record("swarm/best_average_return", float(swarm.average_return.max()))
@@ -360,10 +375,6 @@ class SIGNRL(BaseAlgorithm):
         with zipfile.ZipFile(stream) as archive:
             kwargs["saved_search"] = archive.read(saving.SEARCH_FILE)
         return super().load(stream, env, "cpu", *args, **kwargs)
-
-
-def _key(seed: int | None) -> int:
-    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> 2)
 
 
 _SLOW_CALLBACK = (

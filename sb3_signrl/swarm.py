@@ -18,8 +18,9 @@ from signrl_envs.noise import bits
 
 COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY = range(5)
 
-GREED, GREED_HALVES = 5.0, 100.0  # The leader follows the few best at first, and many more after this age.
-GAIN_PULL = 0.07  # The share by which the leader's gains above 0 shrink in each generation.
+GREED, GREED_HALVES = 5.0, 75.0  # The leader follows the few best at first, and many more after this age.
+PUSH = 0.3  # How far the leader moves away from the worse half.
+GAIN_PULL = 0.08  # The share by which the leader's gains above 0 shrink in each generation.
 
 
 class SwarmState(NamedTuple):
@@ -64,8 +65,12 @@ class Swarm:
             return np.vstack([state.position, state.best_position])
         return state.position
 
-    def tell(self, state: SwarmState, returns: np.ndarray) -> SwarmState:
-        """The next state, given a return for each row of `ask`. A return that is not finite never wins."""
+    def tell(self, state: SwarmState, returns: np.ndarray, heat: float = 1.0) -> SwarmState:
+        """
+        The next state, given a return for each row of `ask`. A return that is not finite never wins.
+
+        :param heat: Multiplies the turbulence of the weights.
+        """
         n, generation = len(state.position), state.generation + 1
         returns = np.where(np.isfinite(returns), returns, -np.inf)
         current = returns[:n]
@@ -88,10 +93,8 @@ class Swarm:
         if self.blend_leader:
             greed = 1 + GREED / (1 + state.age / GREED_HALVES)
             sound = np.sort(best_return[best_return > -np.inf])
-            swarm.best_pos, leader_cost = (
-                _blend(swarm.pbest_pos, best_return, sound[(len(sound) - 1) // 2], greed),
-                math.inf,
-            )
+            median, push = sound[(len(sound) - 1) // 2], PUSH if state.age else 0.0
+            swarm.best_pos, leader_cost = _blend(swarm.pbest_pos, best_return, median, greed, push), math.inf
         else:
             swarm.best_pos, swarm.best_cost = state.leader, math.inf if self.rescore else -state.leader_return
             swarm.best_pos, leader_cost = pso.backend().global_best(swarm)
@@ -106,8 +109,8 @@ class Swarm:
         swarm.velocity = pso.velocity(swarm, lambda *_: next(draws))
         if self.turbulence:
             # Weights grow by their random walk, so the same turbulence moves them ever less. Gains do not.
-            calm = (1 + state.age / 4) ** -0.25
-            _stir(swarm.velocity, state.key, generation, self.turbulence, self.n_gains, calm)
+            calm = (1 + state.age / 4) ** -0.125
+            _stir(swarm.velocity, state.key, generation, heat * self.turbulence, self.n_gains, calm / heat)
         return SwarmState(
             state.key,
             generation,
@@ -132,23 +135,25 @@ def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> n
 
 
 @jit
-def _blend(bests: np.ndarray, returns: np.ndarray, median: float, greed: float) -> np.ndarray:
+def _blend(bests: np.ndarray, returns: np.ndarray, median: float, greed: float, push: float) -> np.ndarray:
     """
     The mean of the better half, each weighted by a power of its lead over the median.
 
     So one discovery far above the rest leads alone, and many that are alike average out their luck.
-    How badly the worse half did has no effect.
+    The worse half pushes it away, all alike: one disaster says little about the way up.
     """
     top = returns.max()
-    leader, total = np.zeros(bests.shape[1], np.float32), 0.0
+    pull, worse = np.zeros(len(returns)), returns < median
     for k, value in enumerate(returns):
         if value > median or value == top:
-            weight = 1.0 if value == top else ((value - median) / (top - median)) ** greed
-            total += weight
-            for i in range(len(leader)):
-                leader[i] += np.float32(weight) * bests[k, i]
-    for i in range(len(leader)):
-        leader[i] /= total
+            pull[k] = 1.0 if value == top else ((value - median) / (top - median)) ** greed
+    weights = pull / pull.sum()
+    if worse.any():
+        weights += push * (1 / len(returns) - worse / worse.sum())
+    leader = np.zeros(bests.shape[1], np.float32)
+    for k, weight in enumerate(weights):
+        for i in range(len(leader)):
+            leader[i] += np.float32(weight) * bests[k, i]
     return leader
 
 

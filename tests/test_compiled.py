@@ -64,9 +64,11 @@ def test_back_ends_score_a_generation_alike(name):
     for other in models[1:]:
         assert other.num_timesteps == models[0].num_timesteps
         np.testing.assert_allclose(
-            other.search_state.swarm.best_return, models[0].search_state.swarm.best_return, rtol=1e-4
+            other.search_state.main.swarm.best_return, models[0].search_state.main.swarm.best_return, rtol=1e-4
         )
-        np.testing.assert_allclose(other.search_state.spread, models[0].search_state.spread, rtol=1e-5)
+        np.testing.assert_allclose(
+            other.search_state.main.normalizer.spread, models[0].search_state.main.normalizer.spread, rtol=1e-5
+        )
 
 
 def test_threads_and_slots_do_not_change_the_result():

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.analysis import passes_scenarios
+from sb3_signrl.saving import FORMAT
 from tests.helpers import ROOT, python, start, weights
 
 CART_POLE = "ContinuousCartPole-v0"
@@ -45,12 +46,18 @@ def test_best_model_is_whole():
     assert passes_scenarios(SIGNRL.load("best_model"))
 
 
-def test_format_1_opens_whole():
-    model = SIGNRL.load(ROOT / "tests/data/format_1.zip", make_vec_env(CART_POLE))
-    expected = np.load(ROOT / "tests/data/format_1.npz")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_every_format_opens_whole(version, saved_again):
+    model = SIGNRL.load(ROOT / f"tests/data/format_{version}.zip", make_vec_env(CART_POLE))
+    if saved_again:
+        model.save("again")
+        model = SIGNRL.load("again", model.env)
+    expected = np.load(ROOT / f"tests/data/format_{version}.npz")
     np.testing.assert_allclose(model.predict(expected["observations"])[0], expected["actions"], atol=1e-3)
-    np.testing.assert_array_equal(model.search_state.swarm.position, expected["position"])
-    assert model.learn(max_generations=2).search_state.swarm.generation == expected["generation"] + 2
+    np.testing.assert_array_equal(model.search_state.main.swarm.position, expected["position"])
+    assert model.search_state.active.swarm.generation == expected["generation"]
+    assert model.learn(max_generations=2).search_state.active.swarm.generation == expected["generation"] + 2
 
 
 def test_set_parameters_is_where_learning_starts(cartpole_model):
@@ -67,7 +74,7 @@ def test_set_parameters_is_where_learning_starts(cartpole_model):
 def test_loading_with_another_swarm_size_keeps_the_policy(cartpole_model):
     cartpole_model.save(stream := io.BytesIO())
     model = SIGNRL.load(stream, make_vec_env(CART_POLE, 2), n_particles=12).learn(max_generations=2)
-    assert len(model.search_state.swarm.position) == 12 and passes_scenarios(model)
+    assert len(model.search_state.main.swarm.position) == 12 and passes_scenarios(model)
     with pytest.raises(ValueError, match="`n_particles` is 0"):
         SIGNRL.load(stream, n_particles=0)
 

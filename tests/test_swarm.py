@@ -46,6 +46,14 @@ def test_one_success_among_ties_leads_alone():
     np.testing.assert_allclose(DEFAULT.tell(state, np.eye(30)[11] - 200).leader, state.position[11], rtol=1e-6)
 
 
+def test_the_worse_half_pushes_the_leader_away_however_bad_it_is():
+    state = started(4, 2)._replace(age=1)
+    x = state.position
+    for worst in (0.0, -1e9, np.nan):
+        leader = DEFAULT.tell(state, np.array([5.0, 1.0, 1.0, worst])).leader
+        np.testing.assert_allclose(leader, x[0] - 0.3 * (x[3] - x.mean(axis=0)), rtol=1e-5)
+
+
 def test_it_climbs_a_hill_and_leaves_old_states_alone():
     state = first = started(30, 5)
     for _ in range(100):
@@ -64,11 +72,11 @@ def test_rescoring_unseats_a_lucky_personal_best():
 
 def test_the_papers_settings():
     model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0", seed=0, **PAPER_HYPERPARAMS)
-    assert model.search_state.swarm.position.shape == (30, 121)
-    assert not model.search_state.swarm.velocity.any()
+    assert model.search_state.main.swarm.position.shape == (30, 121)
+    assert not model.search_state.main.swarm.velocity.any()
     assert not weights(model)[80:100].any()
     assert 0.45 < np.abs(weights(model)[:80]).max() <= np.sqrt(6 / 24)
-    state = model.learn(max_generations=20).search_state
+    state = model.learn(max_generations=20).search_state.main
     chosen = state.swarm.best_position[state.swarm.average_return.argmax()]
     np.testing.assert_allclose(weights(model)[:80], chosen[:80] * np.sqrt(2 / 24), rtol=1e-5)
 

@@ -105,6 +105,9 @@ def _early_resets_allowed(venv: VecEnv) -> Iterator[None]:
         strict = [slot for slot, allowed in enumerate(base.get_attr(flag)) if not allowed]
     if strict:
         base.env_method("set_wrapper_attr", flag, True, indices=strict)
-    yield
-    if strict:
-        base.env_method("set_wrapper_attr", flag, False, indices=strict)
+    try:
+        yield
+    finally:
+        # Workers that were lost, or interrupted in mid-step, cannot answer.
+        if strict and not (getattr(base, "closed", False) or getattr(base, "waiting", False)):
+            base.env_method("set_wrapper_attr", flag, False, indices=strict)
