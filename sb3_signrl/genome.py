@@ -10,6 +10,7 @@ biases. A change to any other weight then leaves the operating point where it is
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ def _glorot(matrix: Tensor) -> float:
     return math.sqrt(2 / (matrix.numel() / matrix.shape[0] + matrix.numel() / matrix.shape[1]))
 
 
-def _units(matrix: Tensor, layers: list[Tensor]) -> tuple[float, float]:
+def _units(matrix: Tensor, layers: Sequence[Tensor]) -> tuple[float, float]:
     """
     The units of a matrix and of its biases.
 

@@ -28,44 +28,41 @@ class Normalizer(NamedTuple):
     def fit(self, episodes: Episodes, measured: np.ndarray) -> "Normalizer":
         """Take in these episodes. Inputs that are not `measured` keep their mean and gain."""
         n, mean, variance = self.moments
-        reach = REACH * _deviations(variance, self.spread)
+        reach = REACH * _deviations(self.moments, self.spread) * measured
         if n == 0:
             starts = np.nan_to_num(first_observations(episodes.tallies), posinf=0, neginf=0)
             mean = starts[0] + (starts - starts[0]).mean(axis=0)
             reach = FIRST_REACH * (starts - starts[0]).std(axis=0) * measured
         moments = pool(episodes.tallies, episodes.returns, Moments(MEMORY * n, mean, variance), reach)
-        return Normalizer(moments, *_scales(*moments[1:], measured, self.spread, self.mean, self.gain))
+        new = Normalizer(moments, self.spread.copy(), self.mean.copy(), self.gain.copy())
+        _set_scales(moments.mean, _deviations(moments, self.spread), measured, *new[1:])
+        return new
+
+
+def _deviations(moments: Moments, spread: np.ndarray) -> np.ndarray:
+    return np.maximum(np.sqrt(moments.variance), NARROWEST * spread)
 
 
 @jit
-def _deviations(variance: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    return np.maximum(np.sqrt(variance), NARROWEST * spread) * (spread > 0)
-
-
-@jit
-def _scales(
+def _set_scales(
     centre: np.ndarray,
-    variance: np.ndarray,
+    deviation: np.ndarray,
     measured: np.ndarray,
     spread: np.ndarray,
     mean: np.ndarray,
     gain: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> None:
     """
-    The next spread, mean and gain.
-
     A better controller sees narrower observations, and gains that followed would rise until it chattered.
     So only their ratios follow. Their geometric mean stays that of the widest deviations.
     """
-    spread, mean, gain = spread.copy(), mean.copy(), gain.copy()
+    narrowing, n_varying = 0.0, 0
     for i in range(len(measured)):
         if measured[i]:
-            mean[i], spread[i], gain[i] = centre[i], max(spread[i], math.sqrt(variance[i])), 0.0
-    deviation = _deviations(variance, spread)
-    varying = [i for i in range(len(measured)) if measured[i] and spread[i] > 1e-12 * abs(mean[i])]
-    narrowing = 0.0
-    for i in varying:
-        narrowing += math.log(deviation[i] / spread[i]) / len(varying)
-    for i in varying:  # A constant keeps a gain of 0.
-        gain[i] = math.exp(narrowing) / deviation[i]
-    return spread, mean, gain
+            mean[i], spread[i], gain[i] = centre[i], max(spread[i], deviation[i]), 0.0
+            if spread[i] > 1e-12 * abs(mean[i]):  # A constant is ignored.
+                gain[i] = 1 / deviation[i]
+                narrowing, n_varying = narrowing + math.log(deviation[i] / spread[i]), n_varying + 1
+    for i in range(len(measured)):
+        if measured[i] and n_varying:
+            gain[i] *= math.exp(narrowing / n_varying)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_signrl.swarm import top_and_median
+
 # An average forgets in proportion to the steps that the swarm has lived, so no budget or episode length is built in.
 RECENT, EARLIER = 7.0, 1.5
 LUCK_RATE, LUCKY = 0.06, 0.25
@@ -30,10 +32,8 @@ class Progress(NamedTuple):
 
     def after(self, scores: np.ndarray, leader_score: float, steps: int, age: int) -> "Progress":
         """Take in a generation of a swarm of this age. At least one score must be finite."""
-        sound = [score for score in sorted(scores.tolist()) if score > -math.inf]
-        top, median = sound[-1], sound[(len(sound) - 1) // 2]
+        (top, median), lucky = top_and_median(scores), int(np.count_nonzero(scores > leader_score)) / len(scores)
         level, kept = top + 0.15 * (median - top), self.steps / (self.steps + max(steps, 1))
-        lucky = sum([score > leader_score for score in sound]) / len(scores)
         new = Progress(
             self.steps + steps,
             median if age == 0 else self.first,

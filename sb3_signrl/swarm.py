@@ -92,9 +92,9 @@ class Swarm:
 
         if self.blend_leader:
             greed = 1 + GREED / (1 + state.age / GREED_HALVES)
-            sound = np.sort(best_return[best_return > -np.inf])
-            median, push = sound[(len(sound) - 1) // 2], PUSH if state.age else 0.0
-            swarm.best_pos, leader_cost = _blend(swarm.pbest_pos, best_return, median, greed, push), math.inf
+            push = PUSH if state.age else 0.0
+            swarm.best_pos = _blend(swarm.pbest_pos, best_return, *top_and_median(best_return), greed, push)
+            leader_cost = math.inf
         else:
             swarm.best_pos, swarm.best_cost = state.leader, math.inf if self.rescore else -state.leader_return
             swarm.best_pos, leader_cost = pso.backend().global_best(swarm)
@@ -134,26 +134,32 @@ def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> n
     return draws.reshape(shape)
 
 
+def top_and_median(returns: np.ndarray) -> tuple[float, float]:
+    """Of the returns that are not -inf."""
+    ranked = returns.copy()
+    ranked.sort()
+    return float(ranked[-1]), float(ranked[(ranked.searchsorted(-math.inf, "right") + len(ranked) - 1) // 2])
+
+
 @jit
-def _blend(bests: np.ndarray, returns: np.ndarray, median: float, greed: float, push: float) -> np.ndarray:
+def _blend(bests: np.ndarray, returns: np.ndarray, top: float, median: float, greed: float, push: float) -> np.ndarray:
     """
     The mean of the better half, each weighted by a power of its lead over the median.
 
     So one discovery far above the rest leads alone, and many that are alike average out their luck.
     The worse half pushes it away, all alike: one disaster says little about the way up.
     """
-    top = returns.max()
-    pull, worse = np.zeros(len(returns)), returns < median
+    pulls, total, n_worse = np.zeros(len(returns)), 0.0, 0
     for k, value in enumerate(returns):
         if value > median or value == top:
-            pull[k] = 1.0 if value == top else ((value - median) / (top - median)) ** greed
-    weights = pull / pull.sum()
-    if worse.any():
-        weights += push * (1 / len(returns) - worse / worse.sum())
+            pulls[k] = 1.0 if value == top else ((value - median) / (top - median)) ** greed
+        total, n_worse = total + pulls[k], n_worse + (value < median)
     leader = np.zeros(bests.shape[1], np.float32)
-    for k, weight in enumerate(weights):
+    for k, value in enumerate(returns):
+        away = 1 / len(returns) - (value < median) / n_worse if n_worse else 0.0
+        weight = np.float32(pulls[k] / total + push * away)
         for i in range(len(leader)):
-            leader[i] += np.float32(weight) * bests[k, i]
+            leader[i] += weight * bests[k, i]
     return leader
 
 
