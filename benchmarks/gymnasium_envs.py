@@ -1,7 +1,10 @@
 """Ordinary Gymnasium envs: against the bare simulator, sb3-contrib's ARS and EvoTorch."""
 
 import contextlib
+import functools
 import logging
+import multiprocessing
+import time
 
 import gymnasium as gym
 import ray
@@ -38,18 +41,39 @@ class Recorder(gym.Wrapper):
         return super().step(action)
 
 
+def replay(env_id, episodes):
+    env = gym.make(env_id)
+    began = time.perf_counter()
+    for seed, actions in episodes:
+        env.reset(seed=seed)
+        for action in actions:
+            env.step(action)
+    return sum(len(actions) for _, actions in episodes) / (time.perf_counter() - began)
+
+
+@functools.cache
+def played(env_id):
+    """The very episodes that training plays, since what a step costs depends on the actions."""
+    recorder = Recorder(gym.make(env_id))
+    SIGNRL("MlpPolicy", recorder, seed=SEED).learn(STEPS[env_id])
+    return recorder.episodes
+
+
 def bare(env_id):
-    """The simulator alone, on the very episodes that training plays: what a step costs depends on the actions."""
-    recorder, env = Recorder(gym.make(env_id)), gym.make(env_id)
-    steps = SIGNRL("MlpPolicy", recorder, seed=SEED).learn(STEPS[env_id]).num_timesteps
+    return replay(env_id, played(env_id))
 
-    def replay():
-        for seed, actions in recorder.episodes:
-            env.reset(seed=seed)
-            for action in actions:
-                env.step(action)
 
-    return lambda: steps / seconds(replay)
+def bare_twice(env_id, stack):
+    """Two simulators that never wait for each other: the most that two cores can give."""
+    played(env_id)
+    pool = stack.enter_context(multiprocessing.get_context("fork").Pool(2))
+    return lambda: sum(pool.map(bare, [env_id] * 2, chunksize=1))
+
+
+def ours(env_id, stack, n_envs, cls=None):
+    venv = stack.enter_context(contextlib.closing(make_vec_env(env_id, n_envs, env_kwargs=UNSEEN, vec_env_cls=cls)))
+    SIGNRL("MlpPolicy", venv).learn(1)
+    return lambda: learning_rate(SIGNRL("MlpPolicy", venv, seed=SEED), STEPS[env_id])
 
 
 def ars(env_id, stack):
@@ -80,36 +104,40 @@ def evotorch(problem, env_id, stack):
     return rate
 
 
-def measure(env_id, stack):
-    def ours(n_envs, cls=None):
-        venv = stack.enter_context(contextlib.closing(make_vec_env(env_id, n_envs, env_kwargs=UNSEEN, vec_env_cls=cls)))
-        SIGNRL("MlpPolicy", venv).learn(1)
-        return lambda: learning_rate(SIGNRL("MlpPolicy", venv, seed=SEED), STEPS[env_id])
-
-    contenders = {
-        "bare": bare(env_id),
-        "one": ours(1),
-        "subproc": ours(2, SubprocVecEnv),
-        "ray": ours(2, RayVecEnv),
-        "ARS": ars(env_id, stack),
-        "GymNE": evotorch(GymNE(env_id, NETWORK, num_actors=2), env_id, stack),
-        "VecGymNE": evotorch(VecGymNE(env_id, NETWORK, num_actors=2), env_id, stack),
-    }
-    return side_by_side(contenders, rounds=3)
+def against_the_simulator():
+    """Before Ray starts, whose idle processes take a share of the cores."""
+    row = table("k steps/s", "Bare", "One process", "Two workers", "Two bare processes")
+    for env_id in STEPS:
+        with contextlib.ExitStack() as stack:
+            contenders = {
+                "bare": functools.partial(bare, env_id),
+                "one": ours(env_id, stack, 1),
+                "two": ours(env_id, stack, 2, SubprocVecEnv),
+                "bare twice": bare_twice(env_id, stack),
+            }
+            alone, *others = side_by_side(contenders, rounds=5).values()
+        row(env_id, f"{alone / 1e3:.0f}", *(f"{rate / 1e3:.0f} ({rate / alone:.2f}x)" for rate in others))
 
 
-def main():
+def against_peers():
     logging.getLogger("evotorch").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     start_local_ray()  # Before EvoTorch can start one that listens to the network.
-    peers = ("ARS", "GymNE", "VecGymNE")
-    row = table("k steps/s", "Bare", "One process", "Two workers", "Two Ray actors", *peers, "Over the best peer")
+    row = table("k steps/s", "Two workers", "Two Ray actors", "ARS", "GymNE", "VecGymNE", "Over the best peer")
     for env_id in STEPS:
         with contextlib.ExitStack() as stack:
-            rates = measure(env_id, stack)
-        ours = [f"{rates[name] / 1e3:.0f} ({rates[name] / rates['bare']:.2f}x)" for name in ("one", "subproc", "ray")]
-        lead = rates["subproc"] / max(rates[name] for name in peers)
-        row(
-            env_id, f"{rates['bare'] / 1e3:.0f}", *ours, *(f"{rates[name] / 1e3:.0f}" for name in peers), f"{lead:.1f}x"
-        )
+            contenders = {
+                "two": ours(env_id, stack, 2, SubprocVecEnv),
+                "ray": ours(env_id, stack, 2, RayVecEnv),
+                "ARS": ars(env_id, stack),
+                "GymNE": evotorch(GymNE(env_id, NETWORK, num_actors=2), env_id, stack),
+                "VecGymNE": evotorch(VecGymNE(env_id, NETWORK, num_actors=2), env_id, stack),
+            }
+            rates = list(side_by_side(contenders, rounds=3).values())
+        row(env_id, *(f"{rate / 1e3:.0f}" for rate in rates), f"{rates[0] / max(rates[2:]):.1f}x")
     ray.shutdown()
+
+
+def main():
+    against_the_simulator()
+    against_peers()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -28,14 +28,17 @@ structref.define_proxy(_Bundle, _BundleType, ["contents"])
 
 
 @jit
-def _bundle(net: Architecture, controllers: Controllers, row: int, tally: np.ndarray) -> Any:
-    return _Bundle((net, controllers.weights[row], controllers.mean[row], controllers.gain[row], tally))
+def _bundle(
+    net: Architecture, c: Controllers, row: int, tally: np.ndarray, inputs: np.ndarray, action: np.ndarray
+) -> Any:
+    values = np.empty(net.sizes.sum(), np.float32)
+    return _Bundle((net, c.weights[row], c.mean[row], c.gain[row], tally, inputs, values, action))
 
 
 @functools.partial(jit, nogil=False)
-def _act(bundle: Any, inputs: np.ndarray, action: np.ndarray) -> bool:
-    net, weights, mean, gain, tally = bundle.contents
-    saturation = forward(net, weights, mean, gain, inputs, np.empty(net.sizes.sum(), np.float32), action)
+def _act(bundle: Any) -> bool:
+    net, weights, mean, gain, tally, inputs, values, action = bundle.contents
+    saturation = forward(net, weights, mean, gain, inputs, values, action)
     if len(tally):
         count_step(tally, inputs, saturation, 1.0)
     return math.isfinite(inputs.sum() + action.sum())
@@ -43,27 +46,30 @@ def _act(bundle: Any, inputs: np.ndarray, action: np.ndarray) -> bool:
 
 @functools.cache
 def _entry_point(bundle_type: Any) -> Any:
-    """`_act` without Numba's check of its arguments' types, which takes a third of the call."""
-    return _act.compile((bundle_type, types.float64[::1], types.float64[::1]))
+    """`_act` without Numba's check of its argument's type, which takes a third of the call."""
+    return _act.compile((bundle_type,))
 
 
-def make_actor(
-    network: Network, controllers: Controllers, row: int, tally: np.ndarray | None = None
-) -> Callable[[np.ndarray, np.ndarray], bool]:
-    """
-    A function of (inputs, action), both contiguous float64, that fills the action and says if both are finite.
+class Actor(NamedTuple):
+    """Write to `inputs` and call `act`, which fills `action` and says if both are finite."""
 
-    It reads the controller's arrays in place, and counts each step into `tally`.
-    """
+    inputs: np.ndarray
+    action: np.ndarray
+    act: Callable[[], bool]
+
+
+def make_actor(network: Network, controllers: Controllers, row: int, tally: np.ndarray | None = None) -> Actor:
+    """The actor reads the controller's arrays in place, and counts each step into `tally`."""
+    inputs, action = np.empty(network.n_inputs), np.empty(len(network.architecture.low))
     if network.body is None:
         counts = np.empty(0) if tally is None else tally
-        bundle = _bundle(network.architecture, controllers, row, counts)
-        return functools.partial(_entry_point(bundle._numba_type_), bundle)
+        bundle = _bundle(network.architecture, controllers, row, counts, inputs, action)
+        return Actor(inputs, action, functools.partial(_entry_point(bundle._numba_type_), bundle))
 
-    def act(inputs: np.ndarray, action: np.ndarray) -> bool:
+    def act() -> bool:
         action[None], saturation = network.act(controllers, inputs[None], np.array([row]))
         if tally is not None:
             count_steps(tally[None], np.zeros(1, np.int64), inputs[None], saturation)
         return math.isfinite(inputs.sum() + action.sum())
 
-    return act
+    return Actor(inputs, action, act)

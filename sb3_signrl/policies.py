@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -121,12 +122,14 @@ class MlpPolicy(BasePolicy):
         """The action for one observation or for a batch. There is no randomness, so `deterministic` is ignored."""
         lowered = self._current()
         if type(observation) is np.ndarray and observation.shape == lowered.flat_shape:
-            inputs, batched = observation.astype(float), False
+            inputs, batched = observation, False
         else:
             inputs, batched = self._encode(observation)
         if inputs.size == lowered.n_inputs:
-            actions = np.empty(lowered.n_actions)
-            lowered.actor(inputs.ravel(), actions)
+            with lowered.actor_lock:
+                lowered.actor.inputs[...] = inputs
+                lowered.actor.act()
+                actions = lowered.actor.action.copy()
         else:
             actions = lowered.network.act(lowered.controller, inputs)[0]
         shape = (-1, *lowered.action_shape) if batched else lowered.action_shape
@@ -211,9 +214,9 @@ class _Lowered:
         self._seats = [
             (h, name, tensor.data_ptr()) for h in holders for name, tensor in h.items() if tensor is not None
         ]
-        self.actor = make_actor(self.network, self.controller, 0)
+        self.actor, self.actor_lock = make_actor(self.network, self.controller, 0), threading.Lock()
         self.decode = encoding.decoder(policy.action_space)
-        self.n_inputs, self.n_actions = self.network.n_inputs, len(policy._architecture.low)
+        self.n_inputs = self.network.n_inputs
         self.flat_shape = (self.n_inputs,) if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
         self.action_shape = policy.action_space.shape or ()
 

@@ -1,7 +1,7 @@
 """A VecEnv on Ray actors. Needs the `ray` extra."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -182,11 +182,12 @@ class _RayWorkers(Workers):
         self._calls: dict[Any, tuple[int, bytes, int]] = {}
         self._preparation: bytes | None = None
 
-    def send(self, worker: int, method: str, *arguments: Any) -> None:
+    def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
         request = make_request(method, *arguments)
         if method == "prepare":
             self._preparation = request
-        self._calls[self.venv.actors[worker].serve.remote(request)] = worker, request, 1
+        for worker in workers:
+            self._calls[self.venv.actors[worker].serve.remote(request)] = worker, request, 1
 
     def receive(self) -> tuple[int, Any]:
         while True:

@@ -86,7 +86,7 @@ class SIGNRL(BaseAlgorithm):
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
         *,
-        n_particles: int = 26,
+        n_particles: int = 25,
         n_eval_episodes: int | None = None,
         inertia: float = 0.05,
         cognitive: float = 0.0,

@@ -189,6 +189,21 @@ def test_monitor_rows_and_success_rate(backend, capsys):
     assert "success_rate" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("horizon", [None, 6])
+@pytest.mark.parametrize("monitor_outside", [True, False])
+def test_stock_wrappers_end_up_as_if_they_had_seen_every_step(monitor_outside, horizon):
+    def train(hidden):
+        monitor = Monitor(
+            gym.wrappers.TimeLimit(Target(), 9) if monitor_outside else Target(), None, True, (), ("is_success",)
+        )
+        env = monitor if monitor_outside else gym.wrappers.TimeLimit(monitor, 9)
+        venv = DummyVecEnv([lambda: gym.Wrapper(env) if hidden else env])  # An unknown wrapper gets every step.
+        model = SIGNRL("MlpPolicy", venv, seed=0, gamma=0.9, horizon=horizon).learn(max_generations=3)
+        return weights(model), monitor.episode_returns, monitor.episode_lengths, monitor.total_steps
+
+    np.testing.assert_equal(train(False), train(True))
+
+
 def test_a_strict_monitor_is_strict_again_after_an_error():
     env = Monitor(helpers.Faulty("raise"), allow_early_resets=False)
     with pytest.raises(ZeroDivisionError):

@@ -34,6 +34,23 @@ def test_workers_do_not_change_the_result(method, n):
         assert venv.step(np.zeros((n, 1)))[0].shape == (n, 1)
 
 
+def test_work_too_large_to_share_gives_the_same_result_in_batches():
+    def train(venv):
+        model = SIGNRL("MlpPolicy", venv, seed=0, policy_kwargs={"net_arch": [200, 200]})
+        return weights(model.learn(max_generations=3))
+
+    with contextlib.closing(SubprocVecEnv([Target] * 2, "fork")) as venv:
+        np.testing.assert_array_equal(train(venv), train(Target()))
+
+
+def test_workers_share_the_episodes_and_play_each_once():
+    venv = make_vec_env(Target, 3, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    with contextlib.closing(venv):
+        model = SIGNRL("MlpPolicy", venv, seed=0, n_particles=500).learn(max_generations=10)
+        steps = [sum(lengths) for lengths in venv.env_method("get_episode_lengths")]
+    assert min(steps) > 0 and sum(steps) == model.search_state.steps
+
+
 def test_plants_in_workers_still_use_the_kernel():
     with contextlib.closing(make_vec_env("ContinuousCartPole-v0", 2, vec_env_cls=SubprocVecEnv)) as venv:
         venv.env_method("set_wrapper_attr", "length", 0.7)

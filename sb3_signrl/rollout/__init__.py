@@ -63,7 +63,7 @@ def identify(venv: VecEnv) -> dict[str, Any]:
     if not has_whole_episodes(venv.unwrapped):
         return {}
     with contextlib.closing(_connect(venv.unwrapped)) as workers:
-        workers.send(0, "identify")
+        workers.send([0], "identify")
         info = workers.receive()[1]
     reshaped = venv.observation_space != venv.unwrapped.observation_space
     return {"dt": info.get("dt")} if reshaped else info

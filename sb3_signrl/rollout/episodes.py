@@ -1,6 +1,7 @@
-"""The `episodes` back end: whole episodes where the env lives, with one message for a batch of them."""
+"""The `episodes` back end: whole episodes where the env lives."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order
 from sb3_signrl.rollout.workers import Workers
 from sb3_signrl.tally import empty_tallies
+
+_MOST_COPIED = 4e6  # Bytes. Beyond this, sending all the work to every worker costs more than it saves.
 
 
 class EpisodesBackend(Backend):
@@ -22,7 +25,27 @@ class EpisodesBackend(Backend):
         n, workers = len(seeds), self.workers
         infos: list[Any] = [None] * n
         episodes = Episodes(np.empty(n), np.empty(n), empty_tallies(n, self.network.n_inputs), infos)
-        waiting, given = dealing_order(seeds), dict[int, np.ndarray]()
+        copied = sum(array.nbytes for array in (*controllers, which, seeds)) * workers.size
+        deal = self._through_queue if workers.queue and copied <= _MOST_COPIED else self._in_batches
+        for jobs, result in deal(controllers, which, seeds, dealing_order(seeds)):
+            episodes.returns[jobs], episodes.totals[jobs], episodes.tallies[jobs] = result[:3]
+            for job, info in zip(jobs.tolist(), result.infos or (), strict=True):
+                infos[job] = info
+        return episodes
+
+    def _through_queue(
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, order: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Episodes]]:
+        """Every worker gets all the work and takes one episode at a time, so none waits for a message."""
+        assert self.workers.queue
+        self.workers.queue.restart()
+        for played, result in self.workers.call_all("run", controllers, which[order], seeds[order], self.workers.queue):
+            yield order[played], result
+
+    def _in_batches(
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, waiting: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Episodes]]:
+        workers, given = self.workers, dict[int, np.ndarray]()
         idle = np.roll(np.arange(workers.size), seeds[0]).tolist()
         while len(waiting) or given:
             while len(waiting) and idle:
@@ -31,11 +54,7 @@ class EpisodesBackend(Backend):
                 worker = idle.pop()
                 given[worker], waiting = waiting[:size], waiting[size:]
                 rows, local = np.unique(which[given[worker]], return_inverse=True)
-                workers.send(worker, "run", controllers.take(rows), local, seeds[given[worker]])
-            worker, result = workers.receive()
+                workers.send([worker], "run", controllers.take(rows), local, seeds[given[worker]])
+            worker, (_, result) = workers.receive()
             idle.append(worker)
-            jobs = given.pop(worker)
-            episodes.returns[jobs], episodes.totals[jobs], episodes.tallies[jobs] = result[:3]
-            for job, info in zip(jobs.tolist(), result.infos, strict=True):
-                infos[job] = info
-        return episodes
+            yield given.pop(worker), result

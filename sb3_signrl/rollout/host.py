@@ -12,11 +12,13 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_signrl import encoding
-from sb3_signrl.actor import make_actor
+from sb3_signrl.actor import Actor, make_actor
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Rules, logged_part
 from sb3_signrl.rollout.env_info import env_info
+from sb3_signrl.rollout.queue import Queue
+from sb3_signrl.rollout.shell import Shell
 from sb3_signrl.tally import empty_tallies
 
 
@@ -42,46 +44,49 @@ class Host:
         values = np.arange(space.start, space.start + space.n) if isinstance(space, gym.spaces.Discrete) else ()
         self._choices = {float(value): value for value in values}
 
-    def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
-        sums, tallies, infos = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs), []
+    def run(
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, queue: Queue | None = None
+    ) -> tuple[list[int], Episodes]:
+        """Play all of these episodes, or those that `queue` hands out. Returns their places, and the results."""
+        sums, tallies = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs)
+        shell, played, infos = Shell(self.env), [], []
         with _global_generators_restored():
-            for k, (row, seed) in enumerate(zip(which.tolist(), seeds.tolist(), strict=True)):
+            for k in queue.draw(len(seeds)) if queue else range(len(seeds)):
                 self.rules.check_time()
-                sums[k, 0], sums[k, 1], info = self._play(make_actor(self.network, controllers, row, tallies[k]), seed)
+                actor = make_actor(self.network, controllers, int(which[k]), tallies[k])
+                rewards, info = self._play(shell, actor, int(seeds[k]))
+                sums[k] = _discounted(rewards, self.rules.gamma), sum(rewards)
+                played.append(k)
                 infos.append(logged_part(info))
-        return Episodes(sums[:, 0], sums[:, 1], tallies, infos)
+        return played, Episodes(sums[played, 0], sums[played, 1], tallies[played], infos)
 
-    def _play(self, act: Any, seed: int) -> tuple[float, float, dict[str, Any]]:
+    def _play(self, shell: Shell, actor: Actor, seed: int) -> tuple[list[float], dict[str, Any]]:
         # An env that draws from the global generators then gives common starts too.
         random.seed(seed)
         np.random.seed(seed)
-        observation, info = self.env.reset(seed=seed)
+        observation, _ = self.env.reset(seed=seed)
 
         # This loop is all that SIGNRL adds to the simulator's own time, so it uses only local names.
-        space, step, decode, gamma = self.network.observation_space, self.env.step, self._decode, self.rules.gamma
-        inputs, action = np.empty(self.network.n_inputs), np.empty(len(self.network.architecture.low))
+        space, step, decode, choices = self.network.observation_space, shell.core.step, self._decode, self._choices
+        inputs, action, act = actor
         is_box = isinstance(space, gym.spaces.Box)
         shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
-        shaped_action = action.reshape(self.network.action_space.shape)
-        choices = self._choices
-        discounted = total = 0.0
-        weight = 1.0
-        for _ in range(self.rules.max_steps):
+        shaped_action, choice = action.reshape(self.network.action_space.shape), action.data
+        rewards: list[float] = []
+        for _ in range(shell.time_limit(self.rules.max_steps)):
             shaped_inputs[...] = observation if is_box else encoding.encode(space, observation)
-            if not act(inputs, action):
-                return math.nan, math.nan, {}
+            if not act():
+                return [math.nan], {}
             observation, reward, terminated, truncated, info = step(
-                choices[action.item()] if choices else decode(shaped_action)
+                choices[choice[0]] if choices else decode(shaped_action)
             )
-            reward = float(reward)
-            total += reward
-            discounted += weight * reward
-            weight *= gamma
+            rewards.append(float(reward))
             if terminated or truncated:
                 break
-        else:
+        *_, terminated, truncated, info = shell.catch_up(rewards, (observation, reward, terminated, truncated, info))
+        if not (terminated or truncated):
             self.rules.check_cut()
-        return discounted, total, info
+        return rewards, info
 
     def serve(self, request: bytes) -> bytes:
         """Call a method for another process. An error goes back as a value, for raising it would kill the worker."""
@@ -95,6 +100,10 @@ class Host:
             except Exception:
                 sendable = RuntimeError(f"{type(error).__name__}: {error}")
             return cloudpickle.dumps((sendable, where))
+
+
+def _discounted(rewards: list[float], gamma: float) -> float:
+    return sum(rewards) if gamma == 1 else sum([reward * gamma**t for t, reward in enumerate(rewards)])
 
 
 def make_request(method: str, *arguments: Any) -> bytes:

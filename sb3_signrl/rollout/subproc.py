@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import connection
 from typing import Any
 
@@ -13,6 +15,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_signrl.rollout.host import Host, make_request, open_reply
+from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.workers import Workers
 
 _AGENT = "_signrl_agent"
@@ -54,12 +57,15 @@ class SubprocWorkers(Workers):
         self.venv, self.size = venv, venv.num_envs
         self._busy: dict[Any, int] = {}
         venv.set_attr(_AGENT, _Agent())
+        self._folder = tempfile.TemporaryDirectory(prefix="signrl-")
+        self.queue = Queue(self._folder.name) if os.name == "posix" else None
 
-    def send(self, worker: int, method: str, *arguments: Any) -> None:
+    def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
         # The message that `env_method` would send, without its wait for the reply.
-        remote = self.venv.remotes[worker]
-        remote.send(("env_method", (_AGENT, (make_request(method, *arguments),), {})))
-        self._busy[remote] = worker
+        message = pickle.dumps(("env_method", (_AGENT, (make_request(method, *arguments),), {})))
+        for worker in workers:
+            self.venv.remotes[worker].send_bytes(message)
+            self._busy[self.venv.remotes[worker]] = worker
 
     def receive(self) -> tuple[int, Any]:
         remote: Any = connection.wait(self._busy)[0]
@@ -80,6 +86,8 @@ class SubprocWorkers(Workers):
             self.venv.env_method(_AGENT, None)
         except (EOFError, OSError):
             _shut_down(self.venv)
+        finally:
+            self._folder.cleanup()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Ways to reach the `Host` of each env of a VecEnv."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_signrl.rollout.host import Host
+from sb3_signrl.rollout.queue import Queue
 
 
 class Workers(ABC):
@@ -13,10 +15,11 @@ class Workers(ABC):
 
     size: int
     concurrent = True
+    queue: Queue | None = None  # Only workers on one machine can share one.
 
     @abstractmethod
-    def send(self, worker: int, method: str, *arguments: Any) -> None:
-        """Start a call of a method of the worker's `Host`."""
+    def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
+        """Start a call of a method of each of these workers' `Host`."""
 
     @abstractmethod
     def receive(self) -> tuple[int, Any]:
@@ -26,8 +29,7 @@ class Workers(ABC):
         """Abandon the calls in hand, and leave the VecEnv usable."""
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
-        for worker in range(self.size):
-            self.send(worker, method, *arguments)
+        self.send(range(self.size), method, *arguments)
         results = dict(self.receive() for _ in range(self.size))
         return [results[worker] for worker in range(self.size)]
 
@@ -42,8 +44,8 @@ class LocalWorkers(Workers):
         self.size = len(self.hosts)
         self._results: list[tuple[int, Any]] = []
 
-    def send(self, worker: int, method: str, *arguments: Any) -> None:
-        self._results.append((worker, getattr(self.hosts[worker], method)(*arguments)))
+    def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
+        self._results += [(worker, getattr(self.hosts[worker], method)(*arguments)) for worker in workers]
 
     def receive(self) -> tuple[int, Any]:
         return self._results.pop()

@@ -1,0 +1,50 @@
+"""The stock wrappers around an env only count steps, yet can cost as much as the policy. They are told afterwards."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_signrl.rollout.scene import TIME_LIMITS, TRANSPARENT, full_name
+
+
+class Shell:
+    """The outer wrappers of an env, down to the first that may do more than count. `core` is what they hold."""
+
+    def __init__(self, env: Any) -> None:
+        self.wrappers: list[Any] = []
+        while _only_counts(env):
+            self.wrappers.append(env)
+            env = env.env
+        self.core = env
+        self._timers = [wrapper for wrapper in self.wrappers if type(wrapper) not in TRANSPARENT]
+        self._monitors = [wrapper for wrapper in self.wrappers if type(wrapper) is Monitor]
+
+    def time_limit(self, most: int) -> int:
+        return min([most] + [max(timer._max_episode_steps, 1) for timer in self._timers])
+
+    def catch_up(self, rewards: list[float], last: tuple[Any, ...]) -> tuple[Any, ...]:
+        """
+        Leave the wrappers as if the episode had passed through them, and return their form of its `last` step.
+
+        That step does pass through, so what they do at the end of an episode is their own code.
+        """
+        if not self.wrappers:
+            return last
+        for timer in self._timers:
+            timer._elapsed_steps = len(rewards) - 1
+        for monitor in self._monitors:
+            monitor.rewards = rewards[:-1]
+            monitor.total_steps += len(rewards) - 1
+        try:
+            self.wrappers[-1].env = SimpleNamespace(step=lambda _: last)
+            return self.wrappers[0].step(None)
+        finally:
+            self.wrappers[-1].env = self.core
+
+
+def _only_counts(env: Any) -> bool:
+    if type(env) is gym.wrappers.PassiveEnvChecker and not env.checked_step:
+        return False
+    return (type(env) in TRANSPARENT or full_name(type(env)) in TIME_LIMITS) and "step" not in vars(env)
