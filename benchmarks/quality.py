@@ -1,14 +1,16 @@
 """
-How good the trained policies are: `python -m benchmarks.quality [targets] [cartpole] [ablation] [ars]`.
+How good the trained policies are: `python -m benchmarks.quality [targets] [cartpole] [ablation] [lander] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 1000 and reported on seeds from 1000.
+Defaults are tuned on seeds below 2000 and reported on seeds from 2000.
 """
 
 import argparse
+import contextlib
 import os
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -41,26 +43,34 @@ LADDER = {
     "+ turbulence, wide start, less inertia": {
         "turbulence": 1.0,
         "initial_weights": "wide",
-        "inertia": 0.13,
-        "social": 1.55,
+        "inertia": 0.05,
+        "social": 1.5,
+        "n_particles": 25,
     },
     "+ blended leader": {"blend_leader": True},
     "+ gains": {"adapt_gains": True},
     "+ centred outputs": {"centre_outputs": True},
     "+ more episodes with age": {"n_eval_episodes": None},
-    "- personal bests = **default**": {"cognitive": 0.0},
+    "- personal bests": {"cognitive": 0.0},
+    "+ cooling": {"cooling": True},
+    "+ restarts = **default**": {"restarts": True},
 }
 REMOVALS = {
     "no common starts": {"common_starts": False},
     "no normalisation": {"normalize_observations": False},
     "no turbulence": {"turbulence": 0.0},
     "one leader": {"blend_leader": False},
+    "no push from the worse half": {"constants": {"swarm.PUSH": 0.0}},
+    "input scales that never narrow": {"constants": {"normalizer.NARROWEST": 1.0}},
+    "no cooling": {"cooling": False},
     "no gains": {"adapt_gains": False},
     "no centring": {"centre_outputs": False},
     "one episode": {"n_eval_episodes": 1},
     "Glorot's start": {"initial_weights": "glorot"},
-    "no champion": {"selection": "leader"},
+    "champion after one win": {"constants": {"contest.PROOF": 1e-9}},
+    "no champion, cooling or restarts": {"selection": "leader"},
 }
+LANDER_REMOVALS = ("input scales that never narrow", "no gains")
 
 # RL Zoo's ars.yml, as changes to `baselines.ARS_HYPERPARAMS`. For Swimmer it has no normalisation.
 ZOO_ARS = {
@@ -89,7 +99,11 @@ def train(env, steps, seed, hyperparams, on_plant=False):
         model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_particles=size, n_eval_episodes=5, n_threads=1)
         model.learn(max_generations=1)
     else:
-        model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **hyperparams).learn(steps)
+        arguments = {name: value for name, value in hyperparams.items() if name != "constants"}
+        with contextlib.ExitStack() as stack:
+            for name, value in hyperparams.get("constants", {}).items():
+                stack.enter_context(mock.patch(f"sb3_signrl.{name}", value))
+            model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **arguments).learn(steps)
     if env != CART_POLE:
         return {
             "return": record(
@@ -140,20 +154,29 @@ def ablation(first):
         variants[name] = settings = settings | change
     variants |= REMOVALS
     budgets = {CART_POLE: 1_000_000} | {env: task[0] for env, task in TASKS.items() if fastest_form(env) != env}
-    seeds = range(first, first + 30)
+    seeds = range(first, first + 100)
     jobs = [
         j
         for h in variants.values()
         for env, steps in budgets.items()
         for j in runs(env, steps, seeds, hyperparams=h, on_plant=True)
     ]
-    results, row = iter(execute(train, jobs)), table("Variant", "Cart-pole, of 30", *list(budgets)[1:])
+    results, row = iter(execute(train, jobs)), table("Variant", "Cart-pole, of 100", *list(budgets)[1:])
     for name in variants:
         passing, *others = ([next(results) for _ in seeds] for _ in budgets)
-        cells = (
-            "{:.0f} ({:.0f})".format(*np.percentile([run["return"] for run in group], [50, 10])) for group in others
-        )
-        row(name, sum(run["passed"] and run["force"] < 0.1 for run in passing), *cells)
+        ranked = (np.sort([run["return"] for run in group]) for group in others)
+        cells = (f"{np.median(returns):.4g} ({returns[:10].mean():.0f})" for returns in ranked)
+        passed = sum(run["passed"] and run["force"] < 0.1 for run in passing)
+        row(name, f"{passed} ({np.median([run['xi'] for run in passing]):.1f})", *cells)
+
+
+def lander(first):
+    """Mechanisms that the small envs have no need of."""
+    env, row = "LunarLanderContinuous-v3", table("Variant", "Median", "Every seed")
+    for name in ("default", *LANDER_REMOVALS):
+        jobs = runs(env, TASKS[env][0], range(first, first + 10), hyperparams=REMOVALS.get(name, {}))
+        returns = sorted(result["return"] for result in execute(train, jobs))
+        row(name, f"{np.median(returns):.0f}", " ".join(f"{r:.0f}" for r in returns))
 
 
 def track(algo, env, steps, seed):
@@ -174,10 +197,10 @@ def ars(first):
 
 
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (cartpole, targets, ablation, ars)}
+    suites = {suite.__name__: suite for suite in (cartpole, targets, ablation, lander, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", default=list(suites))
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     options = parser.parse_args()
     for name in options.suites:
         suites[name](options.first_seed)

@@ -82,7 +82,9 @@ def test_the_tracker_has_no_offset_and_recovers_from_saturation():
 
 def test_robust_training_survives_more_perturbed_plants():
     nominal, robust = (
-        record(maglev.train(p), maglev.uncertain.make(1000), 500).survived.mean()
+        np.median(
+            [record(maglev.train(p, seed), maglev.uncertain.make(1000), 500).survived.mean() for seed in range(5)]
+        )
         for p in (maglev.plant, maglev.uncertain)
     )
     assert robust > 0.95 and robust > nominal + 0.1

@@ -26,12 +26,12 @@ CART_POLE = "ContinuousCartPole-v0"
 GENERAL = ["episodes", "stepped"]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_defaults_pass_all_three_scenarios_without_chatter(seed):
-    reports = evaluate_scenarios(SIGNRL("MlpPolicy", CART_POLE, seed=seed).learn())
-    assert [report["completion_rate"] for report in reports.values()] == [1, 1, 1]
-    assert reports["long"]["settled_rms_effort"] < 0.1
-    assert reports["disturbed"]["log10_xi"] < -3.2
+def test_defaults_pass_all_three_scenarios_without_chatter():
+    runs = [evaluate_scenarios(SIGNRL("MlpPolicy", CART_POLE, seed=seed).learn()) for seed in range(5)]
+    for reports in runs:
+        assert [report["completion_rate"] for report in reports.values()] == [1, 1, 1]
+        assert reports["long"]["settled_rms_effort"] < 0.1
+    assert np.median([reports["disturbed"]["log10_xi"] for reports in runs]) < -3.7
 
 
 def test_logs_reach_tensorboard_throttled():
