@@ -22,6 +22,9 @@ class Controllers(NamedTuple):
     def take(self, rows: np.ndarray | list[int]) -> "Controllers":
         return Controllers(self.weights[rows], self.mean[rows], self.gain[rows])
 
+    def put(self, row: int, one: "Controllers") -> None:
+        self.weights[row], self.mean[row], self.gain[row] = one.weights[0], one.mean[0], one.gain[0]
+
 
 @dataclass(frozen=True)
 class Network:

@@ -53,8 +53,8 @@ class Search:
         self._normalizes, self._contest = bool(self.measured.any()), s.selection == "champion"
         # VecNormalize's statistics would follow a scout, and change what the champion does.
         self._restarts = s.restarts and self._contest and normalize
-        # About sixteen copies of the positions exist while the swarm moves, and each episode has a tally.
-        per_particle = 64 * self.genome.n_coordinates + (s.n_eval_episodes or MOST_EPISODES) * (
+        # About twenty copies of the positions exist while a swarm moves, and each episode has a tally.
+        per_particle = 80 * self.genome.n_coordinates + (s.n_eval_episodes or MOST_EPISODES) * (
             200 + 48 * len(self.measured)
         )
         what = f"`n_particles`={s.n_particles:,} with {len(self.genome.origin):,} weights"
@@ -113,10 +113,8 @@ class Search:
         controllers.mean[:] = normalizer.mean
         controllers.gain[:] = normalizer.gain * ~self.measured if survey else normalizer.gain
         if contest:
-            for rows, challenger, champion in zip(
-                controllers, state.contest.challenger, state.contest.champion, strict=True
-            ):
-                rows[CHALLENGER], rows[CHAMPION] = challenger[0], champion[0]
+            controllers.put(CHALLENGER, state.contest.challenger)
+            controllers.put(CHAMPION, state.contest.champion)
         n_episodes, common = (1, False) if survey else (self.n_episodes(state), self.settings.common_starts)
         return Trial(controllers, *_deal(swarm.key + _SEEDS + survey, swarm.generation, n, n_episodes, bool(common)))
 

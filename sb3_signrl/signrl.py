@@ -305,8 +305,7 @@ class SIGNRL(BaseAlgorithm):
             raise
 
     def _publish(self) -> None:
-        for target, source in zip(self.policy.lower()[1], self.search_state.contest.champion, strict=True):
-            target[:] = source
+        self.policy.lower()[1].put(0, self.search_state.contest.champion)
 
     def imitate(self, controller: Any, n_steps: int = 10_000) -> Self:
         """

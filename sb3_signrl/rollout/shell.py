@@ -1,5 +1,6 @@
 """The stock wrappers around an env only count steps, yet can cost as much as the policy. They are told afterwards."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ class Shell:
         self._monitors = [wrapper for wrapper in self.wrappers if type(wrapper) is Monitor]
 
     def time_limit(self, most: int) -> int:
-        return min([most] + [max(timer._max_episode_steps, 1) for timer in self._timers])
+        return math.ceil(min([most] + [max(timer._max_episode_steps, 1) for timer in self._timers]))
 
     def catch_up(self, rewards: list[float], last: tuple[Any, ...]) -> tuple[Any, ...]:
         """
