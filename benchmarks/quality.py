@@ -70,7 +70,7 @@ REMOVALS = {
     "champion after one win": {"constants": {"contest.PROOF": 1e-9}},
     "no champion, cooling or restarts": {"selection": "leader"},
 }
-LANDER_REMOVALS = ("input scales that never narrow", "no gains")
+LANDER_REMOVALS = ("no push from the worse half", "input scales that never narrow", "no gains")
 
 # RL Zoo's ars.yml, as changes to `baselines.ARS_HYPERPARAMS`. For Swimmer it has no normalisation.
 ZOO_ARS = {
@@ -189,7 +189,7 @@ def ars(first):
     row = table("Env", "Algorithm", "Steps", "Return of each seed", "Seconds")
     for env in ZOO_ARS:
         steps = TASKS[env][0]
-        jobs = [{"algo": a, "env": env, "steps": steps, "seed": first + k} for a in ("ars", "signrl") for k in range(2)]
+        jobs = [{"algo": a, "env": env, "steps": steps, "seed": first + k} for a in ("ars", "signrl") for k in range(3)]
         results = execute(track, jobs, isolated=True)
         for summary in compare.report(results, OUT / env):
             returns = " ".join(f"{run['return']:.0f}" for run in results if run["algo"] == summary["algo"])
