@@ -5,7 +5,7 @@ import gymnasium as gym
 from sb3_signrl import SIGNRL, DisturbanceWrapper, Step
 from sb3_signrl.analysis.plots import save_animation
 
-PUSHES = [Step(20, 30, length=4), Step(110, -30, length=4), Step(200, 12, length=50), Step(320, -12, length=50)]
+PUSHES = [Step(40, 25, length=4), Step(120, -25, length=4), Step(200, 12, length=50), Step(320, -12, length=50)]
 
 if __name__ == "__main__":
     model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0", seed=0).learn()
