@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import multiprocessing
-import time
 
 import gymnasium as gym
 import ray
@@ -41,16 +40,6 @@ class Recorder(gym.Wrapper):
         return super().step(action)
 
 
-def replay(env_id, episodes):
-    env = gym.make(env_id)
-    began = time.perf_counter()
-    for seed, actions in episodes:
-        env.reset(seed=seed)
-        for action in actions:
-            env.step(action)
-    return sum(len(actions) for _, actions in episodes) / (time.perf_counter() - began)
-
-
 @functools.cache
 def played(env_id):
     """The very episodes that training plays, since what a step costs depends on the actions."""
@@ -60,7 +49,15 @@ def played(env_id):
 
 
 def bare(env_id):
-    return replay(env_id, played(env_id))
+    env, episodes = gym.make(env_id), played(env_id)
+
+    def replay():
+        for seed, actions in episodes:
+            env.reset(seed=seed)
+            for action in actions:
+                env.step(action)
+
+    return sum(len(actions) for _, actions in episodes) / seconds(replay)
 
 
 def bare_twice(env_id, stack):

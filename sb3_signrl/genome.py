@@ -21,7 +21,7 @@ from signrl_envs.jit import jit
 
 # For a matrix and for its biases: how far one unit of a gain's coordinate moves its logarithm.
 FIRST_RATES, RATES = (0.2, 0.1), (0.25, 0.25)
-FIRST, LAST, LINEAR, PLAIN = (3.5, 3.85), (0.6, 0.5), (0.9, 0.7), (0.5, 0.5)  # See `_units`.
+FIRST, LAST, LINEAR, HIDDEN = (3.5, 3.85), (0.6, 0.5), (0.9, 0.7), (0.5, 0.5)  # See `_units`.
 
 _WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence only nudges them.
 
@@ -94,7 +94,7 @@ def _units(matrix: Tensor, layers: Sequence[Tensor]) -> tuple[float, float]:
         return FIRST[0] / (straightness * math.sqrt(n_inputs)), FIRST[1] / (straightness * math.sqrt(n_inputs))
     if matrix is layers[-1]:
         return LAST[0] * math.sqrt(straightness) * glorot, LAST[1] * glorot
-    return PLAIN[0] * glorot, PLAIN[1] * glorot
+    return HIDDEN[0] * glorot, HIDDEN[1] * glorot
 
 
 @jit

@@ -28,12 +28,13 @@ class Normalizer(NamedTuple):
     def fit(self, episodes: Episodes, measured: np.ndarray) -> "Normalizer":
         """Take in these episodes. Inputs that are not `measured` keep their mean and gain."""
         n, mean, variance = self.moments
-        reach = REACH * _deviations(self.moments, self.spread) * measured
         if n == 0:
             starts = np.nan_to_num(first_observations(episodes.tallies), posinf=0, neginf=0)
             mean = starts[0] + (starts - starts[0]).mean(axis=0)
-            reach = FIRST_REACH * (starts - starts[0]).std(axis=0) * measured
-        moments = pool(episodes.tallies, episodes.returns, Moments(MEMORY * n, mean, variance), reach)
+            reach = FIRST_REACH * (starts - starts[0]).std(axis=0)
+        else:
+            reach = REACH * _deviations(self.moments, self.spread)
+        moments = pool(episodes.tallies, episodes.returns, Moments(MEMORY * n, mean, variance), reach * measured)
         new = Normalizer(moments, self.spread.copy(), self.mean.copy(), self.gain.copy())
         _set_scales(moments.mean, _deviations(moments, self.spread), measured, *new[1:])
         return new

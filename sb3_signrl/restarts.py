@@ -6,9 +6,8 @@ The champion is never the scout's, so a scout that fails costs steps and nothing
 
 from collections.abc import Callable
 
-import numpy as np
-
 from sb3_signrl.state import Attempt, SearchState
+from sb3_signrl.swarm import new_key
 
 TAKEOVER_AGE = 10
 # A scout may live this many times as long as the main swarm. If it fails, the run must grow as much before the next.
@@ -35,8 +34,3 @@ def after_scout(state: SearchState, scout: Attempt | None) -> SearchState:
         if not own.has_stalled(age) and own.steps <= PATIENCE * main.steps:
             return state._replace(scout=scout)
     return state._replace(scout=None, scout_due=PATIENCE * state.steps)
-
-
-def new_key(entropy: int | list[int] | None) -> int:
-    """The key of a swarm's random numbers."""
-    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 2)

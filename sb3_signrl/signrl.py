@@ -27,12 +27,12 @@ from sb3_signrl.clock import Clock, own_callback
 from sb3_signrl.contest import CHAMPION
 from sb3_signrl.imitation import imitate
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-from sb3_signrl.restarts import new_key
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
 from sb3_signrl.rollout.subproc import watching_workers
 from sb3_signrl.search import Search, Trial
 from sb3_signrl.settings import Settings
 from sb3_signrl.state import SearchState
+from sb3_signrl.swarm import new_key
 from sb3_signrl.tally import SATURATED
 from signrl_envs.ranges import check_count
 

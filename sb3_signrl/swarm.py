@@ -125,6 +125,11 @@ class Swarm:
         )
 
 
+def new_key(entropy: int | list[int] | None) -> int:
+    """The key of a swarm's random numbers."""
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 2)
+
+
 @jit
 def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> np.ndarray:
     """Draws from [0, 1), in float32."""

@@ -55,7 +55,7 @@ class Host:
                 self.rules.check_time()
                 actor = make_actor(self.network, controllers, int(which[k]), tallies[k])
                 rewards, info = self._play(shell, actor, int(seeds[k]))
-                sums[k] = _discounted(rewards, self.rules.gamma), sum(rewards)
+                sums[k] = _returns(rewards, self.rules.gamma)
                 played.append(k)
                 infos.append(logged_part(info))
         return played, Episodes(sums[played, 0], sums[played, 1], tallies[played], infos)
@@ -102,8 +102,10 @@ class Host:
             return cloudpickle.dumps((sendable, where))
 
 
-def _discounted(rewards: list[float], gamma: float) -> float:
-    return sum(rewards) if gamma == 1 else sum([reward * gamma**t for t, reward in enumerate(rewards)])
+def _returns(rewards: list[float], gamma: float) -> tuple[float, float]:
+    """Discounted, and undiscounted."""
+    total = sum(rewards)
+    return total if gamma == 1 else sum([reward * gamma**t for t, reward in enumerate(rewards)]), total
 
 
 def make_request(method: str, *arguments: Any) -> bytes:
