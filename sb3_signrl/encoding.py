@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,3 +75,10 @@ def decoder(space: Any) -> Callable[[np.ndarray], Any]:
     if isinstance(space, spaces.Box) and dtype.kind != "f":
         return lambda actions: actions.round().astype(dtype)
     return operator.methodcaller("astype", dtype)
+
+
+def reader(space: Any, action: np.ndarray) -> Callable[[], Any]:
+    """A function that decodes whatever the flat array `action` then holds."""
+    shaped = action.reshape(space.shape)
+    # A bound method takes half the time, and this runs at every step.
+    return partial(shaped.astype, space.dtype) if space.dtype.kind == "f" else partial(decoder(space), shaped)

@@ -1,6 +1,7 @@
 """The `episodes` back end: whole episodes where the env lives."""
 
 import math
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order
+from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.workers import Workers
 from sb3_signrl.tally import empty_tallies
 
@@ -19,14 +21,17 @@ class EpisodesBackend(Backend):
 
     def __init__(self, workers: Workers, network: Network, rules: Rules) -> None:
         self.workers, self.network = workers, network
-        workers.call_all("prepare", network, rules)
+        with tempfile.NamedTemporaryFile(prefix="signrl-") as file:
+            file.truncate(8)
+            self.queue = Queue(file.name) if workers.can_queue else None
+            workers.call_all("prepare", network, rules, self.queue)
 
     def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         n, workers = len(seeds), self.workers
         infos: list[Any] = [None] * n
         episodes = Episodes(np.empty(n), np.empty(n), empty_tallies(n, self.network.n_inputs), infos)
         copied = sum(array.nbytes for array in (*controllers, which, seeds)) * workers.size
-        deal = self._through_queue if workers.queue and copied <= _MOST_COPIED else self._in_batches
+        deal = self._through_queue if self.queue and copied <= _MOST_COPIED else self._in_batches
         for jobs, result in deal(controllers, which, seeds, dealing_order(seeds)):
             episodes.returns[jobs], episodes.totals[jobs], episodes.tallies[jobs] = result[:3]
             for job, info in zip(jobs.tolist(), result.infos or (), strict=True):
@@ -37,9 +42,9 @@ class EpisodesBackend(Backend):
         self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, order: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Episodes]]:
         """Every worker gets all the work and takes one episode at a time, so none waits for a message."""
-        assert self.workers.queue
-        self.workers.queue.restart()
-        for played, result in self.workers.call_all("run", controllers, which[order], seeds[order], self.workers.queue):
+        assert self.queue
+        self.queue.restart()
+        for played, result in self.workers.call_all("run", controllers, which[order], seeds[order], True):
             yield order[played], result
 
     def _in_batches(

@@ -1,5 +1,6 @@
 """The worker's side of the `episodes` back end: it holds one env, and plays whole episodes on it."""
 
+import array
 import contextlib
 import math
 import random
@@ -36,22 +37,21 @@ class Host:
     def identify(self) -> dict[str, Any]:
         return env_info(self.env)
 
-    def prepare(self, network: Network, rules: Rules) -> None:
-        self.network, self.rules = network, rules
+    def prepare(self, network: Network, rules: Rules, queue: Queue | None = None) -> None:
+        self.network, self.rules, self.queue = network, rules, queue
         space = network.action_space
-        self._decode = encoding.decoder(space)
         # Looking a choice up is quicker than converting it.
         values = np.arange(space.start, space.start + space.n) if isinstance(space, gym.spaces.Discrete) else ()
         self._choices = {float(value): value for value in values}
 
     def run(
-        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, queue: Queue | None = None
+        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, shared: bool = False
     ) -> tuple[list[int], Episodes]:
-        """Play all of these episodes, or those that `queue` hands out. Returns their places, and the results."""
+        """Play these episodes, or if `shared` those that the queue hands out. Returns their places and results."""
         sums, tallies = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs)
         shell, played, infos = Shell(self.env), [], []
         with _global_generators_restored():
-            for k in queue.draw(len(seeds)) if queue else range(len(seeds)):
+            for k in self.queue.draw(len(seeds)) if self.queue and shared else range(len(seeds)):
                 self.rules.check_time()
                 actor = make_actor(self.network, controllers, int(which[k]), tallies[k])
                 rewards, info = self._play(shell, actor, int(seeds[k]))
@@ -67,22 +67,21 @@ class Host:
         observation, _ = self.env.reset(seed=seed)
 
         # This loop is all that SIGNRL adds to the simulator's own time, so it uses only local names.
-        space, step, decode, choices = self.network.observation_space, shell.core.step, self._decode, self._choices
+        space, step, choices = self.network.observation_space, shell.core.step, self._choices
         inputs, action, act = actor
         is_box = isinstance(space, gym.spaces.Box)
         shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
-        shaped_action, choice = action.reshape(self.network.action_space.shape), action.data
-        rewards: list[float] = []
+        read, choice = encoding.reader(self.network.action_space, action), action.data
+        stored = array.array("d")  # It converts NumPy's numbers faster than `float` does.
         for _ in range(shell.time_limit(self.rules.max_steps)):
             shaped_inputs[...] = observation if is_box else encoding.encode(space, observation)
             if not act():
                 return [math.nan], {}
-            observation, reward, terminated, truncated, info = step(
-                choices[choice[0]] if choices else decode(shaped_action)
-            )
-            rewards.append(float(reward))
+            observation, reward, terminated, truncated, info = step(choices[choice[0]] if choices else read())
+            stored.append(reward)
             if terminated or truncated:
                 break
+        rewards = stored.tolist()
         *_, terminated, truncated, info = shell.catch_up(rewards, (observation, reward, terminated, truncated, info))
         if not (terminated or truncated):
             self.rules.check_cut()

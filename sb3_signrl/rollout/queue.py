@@ -2,22 +2,43 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from signrl_envs.jit import jit
 
 
 class Queue:
-    """Each process appends a byte to a file, and its number is where that byte landed. POSIX makes this atomic."""
+    """A counter in the first eight bytes of a file. Each process maps it on unpickling, and then the file may go."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, path: str) -> None:
+        self.path, self._counter = path, np.asarray(np.memmap(path, np.int64, "r+", shape=1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Queue, (self.path,)
 
     def restart(self) -> None:
-        # Emptying the file instead would make some file systems write it to disk.
-        Path(self.folder, "queue").unlink(missing_ok=True)
+        self._counter[0] = 0
 
     def draw(self, n: int) -> Iterator[int]:
         """Numbers below `n` that no other process gets."""
         os.sched_yield()  # This worker may have displaced the process that has yet to wake the others.
-        with Path(self.folder, "queue").open("ab", buffering=0) as file:
-            while file.write(b".") and (number := file.tell() - 1) < n:
-                yield number
+        while (number := _take(self._counter)) < n:
+            yield number
+
+
+@jit
+def _take(counter: np.ndarray) -> int:
+    return _fetch_and_increment(counter)
+
+
+@intrinsic
+def _fetch_and_increment(_: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", address, context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(counter), generate

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from multiprocessing import connection
@@ -15,7 +14,6 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_signrl.rollout.host import Host, make_request, open_reply
-from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.workers import Workers
 
 _AGENT = "_signrl_agent"
@@ -53,12 +51,12 @@ class _Agent:
 
 
 class SubprocWorkers(Workers):
+    can_queue = os.name == "posix"
+
     def __init__(self, venv: SubprocVecEnv) -> None:
         self.venv, self.size = venv, venv.num_envs
         self._busy: dict[Any, int] = {}
         venv.set_attr(_AGENT, _Agent())
-        self._folder = tempfile.TemporaryDirectory(prefix="signrl-")
-        self.queue = Queue(self._folder.name) if os.name == "posix" else None
 
     def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
         # The message that `env_method` would send, without its wait for the reply.
@@ -86,8 +84,6 @@ class SubprocWorkers(Workers):
             self.venv.env_method(_AGENT, None)
         except (EOFError, OSError):
             _shut_down(self.venv)
-        finally:
-            self._folder.cleanup()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from typing import Any
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_signrl.rollout.host import Host
-from sb3_signrl.rollout.queue import Queue
 
 
 class Workers(ABC):
@@ -15,7 +14,7 @@ class Workers(ABC):
 
     size: int
     concurrent = True
-    queue: Queue | None = None  # Only workers on one machine can share one.
+    can_queue = False  # Only processes of one machine can share a queue.
 
     @abstractmethod
     def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
