@@ -12,15 +12,21 @@ from sb3_signrl.analysis.trajectories import Trajectories, record
 from sb3_signrl.checks import check_choice
 from signrl_envs import ContinuousCartPoleEnv, DisturbanceWrapper, PlantEnv
 
+_CART_POLE = "ContinuousCartPole-v0"
 SCENARIOS = {"short": 200, "long": 2000, "disturbed": 2000}
 TABLE_II_WEIGHTS = (0.01009, 0.0404)
 """The paper's Table II prints ξ with its x and θ terms scaled by these. They are fitted to the authors' data."""
 
 
+def has_scenarios(env: object) -> bool:
+    """Whether this id, with or without its module, is of the env for which the scenarios are defined."""
+    return str(env).rpartition(":")[2] == _CART_POLE
+
+
 def scenario_env(name: str, **kwargs: Any) -> gym.Env:
     """`ContinuousCartPole-v0` for 200 steps, for 2,000, or for 2,000 with the paper's disturbances."""
     check_choice("name", name, SCENARIOS)
-    env = gym.make("ContinuousCartPole-v0", max_episode_steps=SCENARIOS[name], **kwargs)
+    env = gym.make(_CART_POLE, max_episode_steps=SCENARIOS[name], **kwargs)
     return DisturbanceWrapper(env) if name == "disturbed" else env
 
 

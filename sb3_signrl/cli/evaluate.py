@@ -88,7 +88,7 @@ def play(saved: Any, episodes: int | None, seed: int) -> tuple[dict[str, Any], A
 def _scenarios(saved: Any, **kwargs: Any) -> dict[str, Any]:
     from sb3_signrl import analysis
 
-    if str(saved.env).rpartition(":")[2] != "ContinuousCartPole-v0":
+    if not analysis.scenarios.has_scenarios(saved.env):
         return {"result": saved.make_env(**kwargs)}
     kwargs |= {key: value for key, value in saved.env_kwargs.items() if key != "max_episode_steps"}
     return {name: analysis.scenario_env(name, **kwargs) for name in analysis.SCENARIOS}

@@ -14,6 +14,7 @@ import torch
 from sb3_signrl import baselines
 from sb3_signrl.analysis import passes_scenarios, plots, record
 from sb3_signrl.analysis.metrics import bootstrap_median
+from sb3_signrl.analysis.scenarios import has_scenarios
 from sb3_signrl.experiments import FRESH_SEED, envs
 from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
 from sb3_signrl.experiments.runs import Run
@@ -32,7 +33,7 @@ def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = ""
     warnings.filterwarnings("ignore", "A generation takes")  # It would speak of one stretch between evaluations.
     run, meter = Run(env, algo, steps, seed, **settings), Meter()
     test_env = envs.make_env(env, **run.env_kwargs)
-    has_scenarios = env.rpartition(":")[2] == "ContinuousCartPole-v0" and not run.env_kwargs
+    tested = has_scenarios(env) and not run.env_kwargs
     curve, passed_at = [], None
     with contextlib.closing(run.make_vec_env()) as venv:
         with meter.running():
@@ -43,10 +44,10 @@ def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = ""
                     model.learn(due, reset_num_timesteps=False)
             score = record(model, test_env, 100 if k == _POINTS else 5, FRESH_SEED).returns.mean()
             curve.append((int(model.num_timesteps), meter.seconds, float(score)))
-            if has_scenarios and passed_at is None and passes_scenarios(model, seed=FRESH_SEED):
+            if tested and passed_at is None and passes_scenarios(model, seed=FRESH_SEED):
                 passed_at = curve[-1][:2]
     result = {"curve": curve, "return": curve[-1][2], **vars(meter)}
-    if has_scenarios:
+    if tested:
         result["steps_to_pass"], result["seconds_to_pass"] = passed_at or (math.inf, math.inf)
         result["passes_at_end"] = passes_scenarios(model, seed=FRESH_SEED)
     return result
