@@ -2,7 +2,7 @@
 How good the trained policies are: `python -m benchmarks.quality [targets] [cartpole] [ablation] [lander] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 2000 and reported on seeds from 2000.
+Defaults are tuned on seeds below 3000 and reported on seeds from 3000.
 """
 
 import argparse
@@ -44,7 +44,7 @@ LADDER = {
         "turbulence": 1.0,
         "initial_weights": "wide",
         "inertia": 0.05,
-        "social": 1.5,
+        "social": 1.4,
         "n_particles": 25,
     },
     "+ blended leader": {"blend_leader": True},
@@ -61,16 +61,18 @@ REMOVALS = {
     "no turbulence": {"turbulence": 0.0},
     "one leader": {"blend_leader": False},
     "no push from the worse half": {"constants": {"swarm.PUSH": 0.0}},
+    "leads by return alone": {"constants": {"swarm.BY_RANK": 0.0}},
     "input scales that never narrow": {"constants": {"normalizer.NARROWEST": 1.0}},
     "no cooling": {"cooling": False},
     "no gains": {"adapt_gains": False},
+    "gains at full rate for choices": {"constants": {"genome.CHOICE_RATE": 1.0}},
     "no centring": {"centre_outputs": False},
     "one episode": {"n_eval_episodes": 1},
     "Glorot's start": {"initial_weights": "glorot"},
     "champion after one win": {"constants": {"contest.PROOF": 1e-9}},
     "no champion, cooling or restarts": {"selection": "leader"},
 }
-LANDER_REMOVALS = ("no push from the worse half", "input scales that never narrow", "no gains")
+LANDER_REMOVALS = ("no push from the worse half", "leads by return alone", "input scales that never narrow")
 
 # RL Zoo's ars.yml, as changes to `baselines.ARS_HYPERPARAMS`. For Swimmer it has no normalisation.
 ZOO_ARS = {
@@ -200,7 +202,7 @@ if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (cartpole, targets, ablation, lander, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", default=list(suites))
-    parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     options = parser.parse_args()
     for name in options.suites:
         suites[name](options.first_seed)

@@ -16,12 +16,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from sb3_signrl.forward import Architecture, run_layers
+from sb3_signrl.forward import CHOOSE, Architecture, run_layers
 from signrl_envs.jit import jit
 
 # For a matrix and for its biases: how far one unit of a gain's coordinate moves its logarithm.
-FIRST_RATES, RATES = (0.2, 0.1), (0.25, 0.25)
-FIRST, LAST, LINEAR, HIDDEN = (3.5, 3.85), (0.6, 0.5), (0.9, 0.7), (0.5, 0.5)  # See `_units`.
+FIRST_RATES, RATES = (0.28, 0.11), (0.23, 0.2)
+CHOICE_RATE = 0.2  # Scale matters little where only the largest output counts, and searching it adds noise.
+FIRST, LAST, LINEAR, HIDDEN = (3.9, 5.0), (0.62, 0.63), (0.9, 0.7), (0.5, 0.5)  # See `_units`.
 
 _WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence only nudges them.
 
@@ -34,7 +35,7 @@ class Genome(NamedTuple):
     centred: bool
 
     @classmethod
-    def of(cls, policy: nn.Module, plain: bool, adapt_gains: bool, centred: bool) -> "Genome":
+    def of(cls, policy: nn.Module, head: int, plain: bool, adapt_gains: bool, centred: bool) -> "Genome":
         """:param plain: Whether every unit is Glorot's standard deviation itself."""
         owners = {id(p): module for module in policy.modules() for p in module.parameters(recurse=False)}
         tensors = list(policy.parameters())
@@ -54,9 +55,8 @@ class Genome(NamedTuple):
             unit.append(_glorot(matrix) if plain else _units(matrix, layers)[is_bias])
             origin.append(np.zeros(tensor.numel(), np.float32))
         ends = np.cumsum([tensor.numel() for tensor in tensors])
-        return cls(
-            ends, np.array(unit), np.array(rate if adapt_gains else [], float), np.concatenate(origin), bool(centred)
-        )
+        rates = np.array(rate if adapt_gains else [], float) * (CHOICE_RATE if head == CHOOSE else 1.0)
+        return cls(ends, np.array(unit), rates, np.concatenate(origin), bool(centred))
 
     @property
     def n_coordinates(self) -> int:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_signrl.swarm import top_and_median
+from sb3_signrl.swarm import rank
 
 # An average forgets in proportion to the steps that the swarm has lived, so no budget or episode length is built in.
 RECENT, EARLIER = 7.0, 1.5
-LUCK_RATE, LUCKY = 0.06, 0.25
-COOL_AGE, COOL_PACE, COOL_RATE, COLDEST = 10, 0.07, 0.05, 0.3
-STALL_AGE, STALL_PACE = 25, 0.035
+LUCK_RATE, UNLUCKY, LUCKY = 0.06, 0.2, 0.25
+COOL_AGE, COOL_PACE, COOL_RATE, COLDEST = 8, 0.05, 0.05, 0.3
+STALL_AGE, STALL_PACE = 35, 0.06
 MARGIN = 0.1  # As a share of the climb.
 
 
@@ -32,7 +32,9 @@ class Progress(NamedTuple):
 
     def after(self, scores: np.ndarray, leader_score: float, steps: int, age: int) -> "Progress":
         """Take in a generation of a swarm of this age. At least one score must be finite."""
-        (top, median), lucky = top_and_median(scores), int(np.count_nonzero(scores > leader_score)) / len(scores)
+        ranked, middle = rank(scores)
+        top, median = float(ranked[-1]), float(ranked[middle])
+        lucky = int(np.count_nonzero(scores > leader_score)) / len(scores)
         level, kept = top + 0.15 * (median - top), self.steps / (self.steps + max(steps, 1))
         new = Progress(
             self.steps + steps,
@@ -46,7 +48,7 @@ class Progress(NamedTuple):
         return new._replace(heat=min(max(self.heat * math.exp(-COOL_RATE if wandering else COOL_RATE), COLDEST), 1.0))
 
     def has_stalled(self, age: int) -> bool:
-        return age >= STALL_AGE and self._slower_than(STALL_PACE) and self.luck < LUCKY
+        return age >= STALL_AGE and self._slower_than(STALL_PACE) and self.luck < UNLUCKY
 
     @property
     def margin(self) -> float:

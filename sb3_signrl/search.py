@@ -20,7 +20,7 @@ from sb3_signrl.tally import first_observations
 from signrl_envs.jit import jit
 from signrl_envs.noise import bits
 
-WIDE = 1.15  # The standard deviation of the first positions.
+WIDE = 1.0  # The standard deviation of the first positions.
 SURVEY = 8  # Episodes that measure the observations before the first generation.
 STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
 MOST_EPISODES = 16  # ...up to this many episodes.
@@ -45,7 +45,7 @@ class Search:
         self.settings, self.policy = settings, policy
         s, self.net = settings, policy.lower()[0].architecture
         centred = s.centre_outputs and not policy.torch_only()
-        self.genome = Genome.of(policy, s.initial_weights != "wide", s.adapt_gains, centred)
+        self.genome = Genome.of(policy, self.net.head, s.initial_weights != "wide", s.adapt_gains, centred)
         self.swarm = Swarm(
             s.inertia, s.cognitive, s.social, s.turbulence, s.blend_leader, s.rescore, len(self.genome.rate)
         )

@@ -90,7 +90,7 @@ class SIGNRL(BaseAlgorithm):
         n_eval_episodes: int | None = None,
         inertia: float = 0.05,
         cognitive: float = 0.0,
-        social: float = 1.5,
+        social: float = 1.4,
         gamma: float = 1.0,
         normalize_observations: bool = True,
         common_starts: bool = True,

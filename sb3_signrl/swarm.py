@@ -18,9 +18,10 @@ from signrl_envs.noise import bits
 
 COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY = range(5)
 
-GREED, GREED_HALVES = 5.0, 75.0  # The leader follows the few best at first, and many more after this age.
-PUSH = 0.3  # How far the leader moves away from the worse half.
-GAIN_PULL = 0.08  # The share by which the leader's gains above 0 shrink in each generation.
+GREED, GREED_HALVES = 6.0, 75.0  # The leader follows the few best at first, and many more after this age.
+BY_RANK = 0.4  # How much of a particle's lead is measured in places rather than in return.
+PUSH = 0.4  # How far the leader moves away from the worse half.
+GAIN_PULL = 0.1  # The share by which the leader's gains above 0 shrink in each generation.
 
 
 class SwarmState(NamedTuple):
@@ -69,7 +70,7 @@ class Swarm:
         """
         The next state, given a return for each row of `ask`. A return that is not finite never wins.
 
-        :param heat: Multiplies the turbulence of the weights.
+        :param heat: Multiplies the turbulence.
         """
         n, generation = len(state.position), state.generation + 1
         returns = np.where(np.isfinite(returns), returns, -np.inf)
@@ -93,7 +94,9 @@ class Swarm:
         if self.blend_leader:
             greed = 1 + GREED / (1 + state.age / GREED_HALVES)
             push = PUSH if state.age else 0.0
-            swarm.best_pos = _blend(swarm.pbest_pos, best_return, *top_and_median(best_return), greed, push)
+            ranked, middle = rank(best_return)
+            places = ranked.searchsorted(best_return)
+            swarm.best_pos = _blend(swarm.pbest_pos, ranked, places, middle, greed, BY_RANK, push)
             leader_cost = math.inf
         else:
             swarm.best_pos, swarm.best_cost = state.leader, math.inf if self.rescore else -state.leader_return
@@ -110,7 +113,7 @@ class Swarm:
         if self.turbulence:
             # Weights grow by their random walk, so the same turbulence moves them ever less. Gains do not.
             calm = (1 + state.age / 4) ** -0.125
-            _stir(swarm.velocity, state.key, generation, heat * self.turbulence, self.n_gains, calm / heat)
+            _stir(swarm.velocity, state.key, generation, heat * self.turbulence, self.n_gains, calm)
         return SwarmState(
             state.key,
             generation,
@@ -139,29 +142,39 @@ def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> n
     return draws.reshape(shape)
 
 
-def top_and_median(returns: np.ndarray) -> tuple[float, float]:
-    """Of the returns that are not -inf."""
+def rank(returns: np.ndarray) -> tuple[np.ndarray, int]:
+    """The returns from worst to best, and the place of the median of those that are not -inf."""
     ranked = returns.copy()
     ranked.sort()
-    return float(ranked[-1]), float(ranked[(ranked.searchsorted(-math.inf, "right") + len(ranked) - 1) // 2])
+    return ranked, (int(ranked.searchsorted(-math.inf, "right")) + len(ranked) - 1) // 2
 
 
 @jit
-def _blend(bests: np.ndarray, returns: np.ndarray, top: float, median: float, greed: float, push: float) -> np.ndarray:
+def _blend(
+    bests: np.ndarray, ranked: np.ndarray, places: np.ndarray, middle: int, greed: float, by_rank: float, push: float
+) -> np.ndarray:
     """
     The mean of the better half, each weighted by a power of its lead over the median.
 
-    So one discovery far above the rest leads alone, and many that are alike average out their luck.
+    So one discovery far above the rest leads almost alone, and many that are alike average out their luck.
     The worse half pushes it away, all alike: one disaster says little about the way up.
+
+    :param places: For each of `bests`, the first place of its return in `ranked`.
     """
-    pulls, total, n_worse = np.zeros(len(returns)), 0.0, 0
-    for k, value in enumerate(returns):
-        if value > median or value == top:
-            pulls[k] = 1.0 if value == top else ((value - median) / (top - median)) ** greed
-        total, n_worse = total + pulls[k], n_worse + (value < median)
+    n, best, n_worse = len(places), 0, 0
+    for place in places:
+        best, n_worse = max(best, place), n_worse + (ranked[place] < ranked[middle])
+    pulls, total = np.zeros(n), 0.0
+    for k, place in enumerate(places):
+        if place == best:
+            pulls[k] = 1.0
+        elif place > middle:
+            lead = (ranked[place] - ranked[middle]) / (ranked[best] - ranked[middle])
+            pulls[k] = (lead + by_rank * ((place - n_worse) / (best - n_worse) - lead)) ** greed
+        total += pulls[k]
     leader = np.zeros(bests.shape[1], np.float32)
-    for k, value in enumerate(returns):
-        away = 1 / len(returns) - (value < median) / n_worse if n_worse else 0.0
+    for k, place in enumerate(places):
+        away = 1 / n - (place < n_worse) / n_worse if n_worse else 0.0
         weight = np.float32(pulls[k] / total + push * away)
         for i in range(len(leader)):
             leader[i] += weight * bests[k, i]

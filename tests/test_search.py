@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import SIGNRL
@@ -109,6 +110,13 @@ def test_a_scout_leaves_the_policy_alone_and_resumes_exactly():
     assert model.search_state.scout.swarm.generation == 3
     resumed = SIGNRL.load("model", TwoPeaks()).learn(max_generations=100)
     np.testing.assert_equal(resumed.search_state, model.learn(max_generations=100).search_state)
+
+
+def test_the_log_says_whose_generation_it_was():
+    model = scouting_model(TwoPeaks())
+    model.set_logger(configure("log", ["csv"]))
+    model.learn(max_generations=10, log_interval=1)
+    assert np.genfromtxt("log/progress.csv", delimiter=",", names=True)["swarmscouting"].tolist() == [1] * 8 + [0, 1]
 
 
 def test_a_scout_that_meets_only_nan_is_dropped_but_the_main_swarm_raises():

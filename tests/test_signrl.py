@@ -44,7 +44,6 @@ def test_logs_reach_tensorboard_throttled():
     assert lengths[0].value < 100 and max(event.value for event in lengths) > 150
     assert lengths[-1].step == model.num_timesteps
     assert events.Scalars("swarm/champion_return")[-1].value > events.Scalars("swarm/mean_return")[0].value
-    assert {event.value for event in events.Scalars("swarm/scouting")} <= {0, 1}
 
 
 def test_no_trace_is_left_in_the_folder_or_in_logging():

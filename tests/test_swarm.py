@@ -51,7 +51,21 @@ def test_the_worse_half_pushes_the_leader_away_however_bad_it_is():
     x = state.position
     for worst in (0.0, -1e9, np.nan):
         leader = DEFAULT.tell(state, np.array([5.0, 1.0, 1.0, worst])).leader
-        np.testing.assert_allclose(leader, x[0] - 0.3 * (x[3] - x.mean(axis=0)), rtol=1e-5)
+        np.testing.assert_allclose(leader, x[0] - 0.4 * (x[3] - x.mean(axis=0)), rtol=1e-5)
+
+
+def test_a_lead_is_measured_both_in_return_and_in_places():
+    state = started(5, 2)
+    pull = (0.6 * 0.9 + 0.4 * 0.5) ** 7  # Nine tenths of the way from the median to the top, and one place of two.
+    leader = DEFAULT.tell(state, np.array([10.0, 9.0, 0.0, -1.0, -2.0])).leader
+    np.testing.assert_allclose(leader, (state.position[0] + pull * state.position[1]) / (1 + pull), rtol=1e-5)
+
+
+def test_cooling_narrows_the_turbulence_of_weights_and_gains_alike():
+    swarm, state = Swarm(0.0, 0.0, 0.0, 1.0, blend_leader=True, rescore=True, n_gains=2), started(6, 5)
+    hot, cool = (swarm.tell(state, np.arange(6.0), heat).velocity for heat in (1.0, 0.25))
+    assert hot.all()
+    np.testing.assert_allclose(cool, hot / 4, rtol=1e-6)
 
 
 def test_it_climbs_a_hill_and_leaves_old_states_alone():
