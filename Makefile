@@ -1,37 +1,32 @@
 PYTHON ?= python3
+VENV ?= .venv
+TESTS ?= tests
 
-# $(call venv,FOLDER,EXTRAS,CONSTRAINTS). Torch goes first, so that nothing else picks its version.
-define venv
-	$(PYTHON) -m venv $(1)
-	$(1)/bin/pip install --quiet --constraint $(3) torch
-	$(1)/bin/pip install --quiet --constraint $(3) --editable ".$(2)"
-	touch $(1)/installed
-endef
+BIN := $(VENV)/bin
+VERSION := $(shell $(PYTHON) -c "import platform; print(platform.python_version())")
+export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint docs test-lowest
+.PHONY: run test lint docs
 
-run: .venv/installed
-	.venv/bin/signrl train
+run: $(VENV)/has-package
+	$(BIN)/signrl train
 
-test: .venv-dev/installed
-	.venv-dev/bin/pytest -n 2
+test: $(VENV)/has-test
+	$(BIN)/pytest -n 2 $(TESTS)
 
-lint: .venv-dev/installed
-	.venv-dev/bin/ruff check .
-	.venv-dev/bin/ruff format --check .
-	.venv-dev/bin/mypy
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
 
-docs: .venv-dev/installed
-	.venv-dev/bin/mkdocs build --strict
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
 
-test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest -n 2
+# All targets share one venv, because torch takes 7 GB. Another version of Python makes it anew.
+$(VENV)/python-$(VERSION):
+	test "$$($(BIN)/python -V 2>&1)" = "Python $(VERSION)" || $(PYTHON) -m venv --clear $(VENV)
+	touch $@
 
-.venv/installed: pyproject.toml constraints/tested.txt
-	$(call venv,.venv,,constraints/tested.txt)
-
-.venv-dev/installed: pyproject.toml constraints/tested.txt
-	$(call venv,.venv-dev,[dev],constraints/tested.txt)
-
-.venv-lowest/installed: pyproject.toml constraints/lowest.txt
-	$(call venv,.venv-lowest,[test],constraints/lowest.txt)
+$(VENV)/has-%: $(VENV)/python-$(VERSION) pyproject.toml constraints/tested.txt
+	$(BIN)/pip install --quiet --constraint constraints/tested.txt --editable ".$(filter-out [package],[$*])"
+	touch $@

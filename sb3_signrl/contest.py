@@ -23,10 +23,10 @@ class Contest(NamedTuple):
     rounds: int = 0
 
     @classmethod
-    def won_by(cls, controller: Controllers) -> "Contest":
+    def won_by(cls, controller: Controllers) -> Contest:
         return cls(controller, controller)
 
-    def after(self, played: Controllers, scores: np.ndarray, age: int, margin: float) -> "Contest":
+    def after(self, played: Controllers, scores: np.ndarray, age: int, margin: float) -> Contest:
         """
         Take in a generation of the main swarm.
 

@@ -35,7 +35,7 @@ class Genome(NamedTuple):
     centred: bool
 
     @classmethod
-    def of(cls, policy: nn.Module, head: int, plain: bool, adapt_gains: bool, centred: bool) -> "Genome":
+    def of(cls, policy: nn.Module, head: int, plain: bool, adapt_gains: bool, centred: bool) -> Genome:
         """:param plain: Whether every unit is Glorot's standard deviation itself."""
         owners = {id(p): module for module in policy.modules() for p in module.parameters(recurse=False)}
         tensors = list(policy.parameters())
@@ -62,7 +62,7 @@ class Genome(NamedTuple):
     def n_coordinates(self) -> int:
         return len(self.origin) + len(self.rate)
 
-    def around(self, net: Architecture, weights: np.ndarray) -> tuple["Genome", np.ndarray]:
+    def around(self, net: Architecture, weights: np.ndarray) -> tuple[Genome, np.ndarray]:
         """A genome whose units suit these weights, and their position in it."""
         tensors = np.split(weights - self.origin, self.ends[:-1])
         if self.centred:

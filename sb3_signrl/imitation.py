@@ -82,7 +82,7 @@ def _watch(
 def _mismatch(net: Architecture, outputs: torch.Tensor, actions: np.ndarray) -> Any:
     if net.head == CHOOSE:
         groups = outputs.split((net.high - net.low + 1).astype(int).tolist(), dim=1)
-        return sum(map(functional.cross_entropy, groups, torch.as_tensor(actions - net.low).long().T))
+        return sum(map(functional.cross_entropy, groups, torch.as_tensor(actions - net.low).long().T, strict=True))
     share = torch.as_tensor((actions - net.low) / np.maximum(net.high - net.low, 1e-30), dtype=torch.float32)
     if net.head == SQUASH:
         # Relative to the controller's own activity, which may be a sliver of the range.

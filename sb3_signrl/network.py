@@ -19,10 +19,10 @@ class Controllers(NamedTuple):
     mean: np.ndarray  # float64
     gain: np.ndarray  # float64
 
-    def take(self, rows: np.ndarray | list[int]) -> "Controllers":
+    def take(self, rows: np.ndarray | list[int]) -> Controllers:
         return Controllers(self.weights[rows], self.mean[rows], self.gain[rows])
 
-    def put(self, row: int, one: "Controllers") -> None:
+    def put(self, row: int, one: Controllers) -> None:
         self.weights[row], self.mean[row], self.gain[row] = one.weights[0], one.mean[0], one.gain[0]
 
 

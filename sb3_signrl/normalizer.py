@@ -21,11 +21,11 @@ class Normalizer(NamedTuple):
     gain: np.ndarray
 
     @classmethod
-    def unfitted(cls, mean: np.ndarray, gain: np.ndarray) -> "Normalizer":
+    def unfitted(cls, mean: np.ndarray, gain: np.ndarray) -> Normalizer:
         zeros = np.zeros(len(mean))
         return cls(Moments(0.0, zeros, zeros), zeros, mean, gain)
 
-    def fit(self, episodes: Episodes, measured: np.ndarray) -> "Normalizer":
+    def fit(self, episodes: Episodes, measured: np.ndarray) -> Normalizer:
         """Take in these episodes. Inputs that are not `measured` keep their mean and gain."""
         n, mean, variance = self.moments
         if n == 0:

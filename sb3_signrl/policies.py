@@ -160,7 +160,7 @@ class MlpPolicy(BasePolicy):
             batch_shapes.add(() if shape == part.shape else shape[:1])
         return encoding.encode(self.observation_space, arrays.get(None, arrays)), batch_shapes != {()}
 
-    def _current(self) -> "_Lowered":
+    def _current(self) -> _Lowered:
         if self._lowered is None or not self._lowered.shares_memory():
             self._lowered = _Lowered(self)
         return self._lowered

@@ -30,7 +30,7 @@ class Progress(NamedTuple):
     luck: float = 0.2  # The share of particles that beat their leader.
     heat: float = 1.0  # Multiplies the turbulence.
 
-    def after(self, scores: np.ndarray, leader_score: float, steps: int, age: int) -> "Progress":
+    def after(self, scores: np.ndarray, leader_score: float, steps: int, age: int) -> Progress:
         """Take in a generation of a swarm of this age. At least one score must be finite."""
         ranked, middle = rank(scores)
         top, median = float(ranked[-1]), float(ranked[middle])

@@ -51,7 +51,7 @@ class SearchState(NamedTuple):
         return stream.getvalue()
 
     @classmethod
-    def from_bytes(cls, data: bytes, format_version: int) -> "SearchState":
+    def from_bytes(cls, data: bytes, format_version: int) -> SearchState:
         arrays = {name: a.item() if a.ndim == 0 else a for name, a in np.load(io.BytesIO(data)).items()}
         if format_version == 1:
             arrays = {_FORMAT_1_PLACES.get(name.split(".")[0], "") + name: value for name, value in arrays.items()}

@@ -6,6 +6,7 @@ import torch
 
 from sb3_signrl import SIGNRL
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads this when it is imported.
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 torch.set_num_threads(1)
 

@@ -1,5 +1,6 @@
 """Small envs with known answers, and shortcuts that several test files share."""
 
+import importlib.util
 import os
 import random
 import signal
@@ -10,9 +11,24 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 ROOT = Path(__file__).parent.parent
+CC = [sys.executable, "-m", "ziglang", "cc"]
+
+
+def import_or_skip(name):
+    """Only Python 3.15 may skip a test. On 3.14 a missing library is a failure."""
+    if sys.version_info < (3, 15):
+        return importlib.import_module(name)
+    return pytest.importorskip(name, reason=f"{name} cannot be installed from wheels on Python 3.15")
+
+
+def require(name):
+    """As `import_or_skip`, for a library that only another process is to import."""
+    if importlib.util.find_spec(name) is None:
+        import_or_skip(name)
 
 
 class Target(gym.Env):

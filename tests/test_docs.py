@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, require
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if BLOCK.search(page.read_text())]
@@ -20,7 +20,10 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page):
-    Path("page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    code = "\n".join(BLOCK.findall(page.read_text()))
+    for library in set(re.findall(r"\b(ray|onnxruntime)\b", code)):
+        require(library)
+    Path("page.py").write_text(code)
     python("page.py")
 
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 import torch
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
 from gymnasium import spaces
 from stable_baselines3 import A2C, DQN
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -16,6 +17,7 @@ from sb3_signrl import SIGNRL, DisturbanceWrapper, Step, baselines
 from sb3_signrl.analysis import record, scenario_env
 from sb3_signrl.analysis.trajectories import predictor
 from sb3_signrl.export import export
+from tests.helpers import CC, import_or_skip
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 CENTRE, SPREAD = np.array([1e5, 0.0, -3.0]), np.array([20.0, 1e-3, 2.0])
@@ -38,8 +40,12 @@ class Awkward(gym.Env):
 
 def build(*sources):
     library = Path(f"{Path(sources[0]).stem}.so").resolve()
-    subprocess.run(["cc", *STRICT, "-O2", "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True)
+    subprocess.run([*CC, *STRICT, "-O2", "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True)
     return ctypes.CDLL(library)
+
+
+def session(path):
+    return import_or_skip("onnxruntime").InferenceSession(path)
 
 
 def call(function, observation, n_actions, *state):
@@ -60,7 +66,8 @@ def call(function, observation, n_actions, *state):
     ],
     ids=str,
 )
-def test_c_and_onnx_match_predict(kind, space):
+@pytest.mark.parametrize("format", ["c", "onnx"])
+def test_an_export_matches_predict(format, kind, space):
     if kind in ("a2c", "rescaled"):
         policy = baselines.RescaledPolicy if kind == "rescaled" else "MlpPolicy"
         venv = VecNormalize(DummyVecEnv([lambda: Awkward(space)]), clip_obs=2.5)
@@ -76,13 +83,14 @@ def test_c_and_onnx_match_predict(kind, space):
     assert len(np.unique(expected[:, 0])) > 1
     observations = np.vstack([observations, [0, np.nan, 0], [np.inf, 0, 0]], dtype=np.float32)
 
-    library = build(export(model, ".")[1])
-    assert library.policy_self_test() == 0
-    from_c = np.array([call(library.policy_act, o, expected.shape[1]) for o in observations])
-    (from_onnx,) = onnxruntime.InferenceSession(export(model, ".", "onnx")[0]).run(None, {"observation": observations})
-    for found in (from_c, from_onnx):
-        assert (np.abs(found[:-2] - expected) <= (1e-4 * (BOX.high - BOX.low) if space is BOX else 0)).all()
-        assert np.isnan(found[-2:]).all()
+    if format == "c":
+        library = build(export(model, ".")[1])
+        assert library.policy_self_test() == 0
+        found = np.array([call(library.policy_act, o, expected.shape[1]) for o in observations])
+    else:
+        (found,) = session(export(model, ".", "onnx")[0]).run(None, {"observation": observations})
+    assert (np.abs(found[:-2] - expected) <= (1e-4 * (BOX.high - BOX.low) if space is BOX else 0)).all()
+    assert np.isnan(found[-2:]).all()
 
 
 def test_the_c_controller_passes_the_disturbed_scenario(cartpole_model):
@@ -97,27 +105,36 @@ def test_the_c_controller_passes_the_disturbed_scenario(cartpole_model):
             assert not fell
 
 
-def test_the_exported_tracker_keeps_its_zero_offset():
+def c_stepper(model):
+    library, state = build(export(model, ".")[1]), ctypes.create_string_buffer(b"\xff" * 64)
+    library.policy_reset(state)
+    return lambda measurement: call(library.policy_step, measurement, model.action_space.shape[0], state)
+
+
+def onnx_stepper(model):
+    graph = session(export(model, ".", "onnx")[1])
+    state = np.zeros((1, graph.get_inputs()[1].shape[1]), np.float32)
+
+    def step(measurement):
+        action, state[:] = graph.run(None, {"measurement": measurement[None], "state": state})
+        return action[0]
+
+    return step
+
+
+@pytest.mark.parametrize("stepper", [c_stepper, onnx_stepper])
+def test_the_exported_tracker_keeps_its_zero_offset(stepper):
     mixing_tank.train().save("tracker")
     model, set_point = SIGNRL.load("tracker"), np.array([112_000, 312])
     loads = [Step(100, 2e-3, length=100), Step(400, 3.5e-4)]
     env = DisturbanceWrapper(mixing_tank.plant.make(1200, reference=set_point, area=0.04, drain=1.2e-3), loads)
-    library, c_state = build(export(model, ".")[1]), ctypes.create_string_buffer(b"\xff" * 64)
-    library.policy_reset(c_state)
-    session, onnx_state = onnxruntime.InferenceSession(export(model, ".", "onnx")[1]), np.zeros((1, 3), np.float32)
-
-    def onnx_step(measurement):
-        action, onnx_state[:] = session.run(None, {"measurement": measurement[None], "state": onnx_state})
-        return action[0]
-
-    for step in (lambda measurement: call(library.policy_step, measurement, 2, c_state), onnx_step):
-        observation, states = env.reset(seed=0)[0], []
-        for _ in range(1200):
-            assert np.isnan(step(np.full(4, np.nan, np.float32))).all()
-            observation = env.step(step(observation[:4]))[0]
-            states.append(env.unwrapped.state.copy())
-        np.testing.assert_allclose(states, record(model, env, 1).states[0, 1:], rtol=1e-4)
-        np.testing.assert_allclose(states[-1], set_point, rtol=1e-5)
+    step, observation, states = stepper(model), env.reset(seed=0)[0], []
+    for _ in range(1200):
+        assert np.isnan(step(np.full(4, np.nan, np.float32))).all()
+        observation = env.step(step(observation[:4]))[0]
+        states.append(env.unwrapped.state.copy())
+    np.testing.assert_allclose(states, record(model, env, 1).states[0, 1:], rtol=1e-4)
+    np.testing.assert_allclose(states[-1], set_point, rtol=1e-5)
 
 
 def test_two_policies_link_together_and_the_self_test_can_fail(cartpole_model):
@@ -128,16 +145,19 @@ def test_two_policies_link_together_and_the_self_test_can_fail(cartpole_model):
 
 
 def test_the_cortex_m4_object_is_under_2_kb(cartpole_model):
-    target = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-Os"]
-    subprocess.run(["arm-none-eabi-gcc", *STRICT, *target, "-c", export(cartpole_model, ".")[1]], check=True)
-    text, data, bss = subprocess.check_output(["arm-none-eabi-size", "policy.o"], text=True).splitlines()[1].split()[:3]
-    assert 484 < int(text) < 2000 and data == bss == "0"
+    target = ["-target", "thumb-linux-musleabihf", "-mcpu=cortex_m4+vfp4d16sp", "-Os"]
+    subprocess.run([*CC, *STRICT, *target, "-c", export(cartpole_model, ".")[1], "-o", "policy.o"], check=True)
+    with ELFFile.load_from_path("policy.o") as elf:
+        assert elf.get_machine_arch() == "ARM"
+        loaded = [section for section in elf.iter_sections() if section["sh_flags"] & SH_FLAGS.SHF_ALLOC]
+    assert 484 < sum(section["sh_size"] for section in loaded) < 2000
+    assert sum(section["sh_size"] for section in loaded if section["sh_flags"] & SH_FLAGS.SHF_WRITE) == 0
 
 
 @pytest.mark.parametrize("text", ['a" b', "*/ int broken; /*", "x\n#error", "end??/", "back\\", "{{ 7 * 7 }}"])
 def test_users_text_cannot_alter_the_c(text):
     def code(model):
-        return subprocess.check_output(["cc", *STRICT, "-E", "-P", export(model, ".")[1]])
+        return subprocess.check_output([*CC, *STRICT, "-E", "-P", export(model, ".")[1]])
 
     model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0")
     plain = code(model)

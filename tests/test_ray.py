@@ -5,14 +5,16 @@ import ipaddress
 import numpy as np
 import psutil
 import pytest
-import ray
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.ray import RayVecEnv, start_local_ray
-from tests.helpers import ROOT, Faulty, Target, weights
+from tests.helpers import ROOT, Faulty, Target, import_or_skip, weights
+
+ray = import_or_skip("ray")
+
+from sb3_signrl.ray import RayVecEnv, start_local_ray  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)

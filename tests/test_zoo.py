@@ -2,7 +2,9 @@ import re
 from pathlib import Path
 
 from sb3_signrl import SIGNRL
-from tests.helpers import python
+from tests.helpers import python, require
+
+require("rl_zoo3")  # Importing it here would patch Gymnasium for the other tests.
 
 
 def zoo(script, *arguments):

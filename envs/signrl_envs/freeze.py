@@ -101,7 +101,7 @@ class Snapshot:
             constants = [c for c in part.co_consts if not isinstance(c, types.CodeType)]
             self.note(part.co_code, constants, part.co_names, part.co_varnames, part.co_freevars)
         uses = [use for part in codes for use in dis.get_instructions(part)]
-        attributes = {use.argval for use in uses if use.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        attributes = {use.argval for use in uses if use.opname == "LOAD_ATTR"}
         visible = {**vars(builtins), **original.__globals__}
         try:
             for name in sorted({use.argval for use in uses if use.opname == "LOAD_GLOBAL"} & visible.keys()):

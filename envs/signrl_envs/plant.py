@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from signrl_envs.ranges import Uniform, Value, Values, check_count, is_finite, limits, nominal
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 ARGUMENTS = {
     "dynamics": ("x", "u", "p", "t", "d", "w"),
@@ -132,10 +132,10 @@ class Plant:
         self._check_settings()
         self._check_lengths()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Plant":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Plant:
         return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.
 
-    def replace(self, **changes: Any) -> "Plant":
+    def replace(self, **changes: Any) -> Plant:
         """A copy with other values for any fields or parameters, by name."""
         fields = [f.name for f in dataclasses.fields(self)]
         if unknown := changes.keys() - {*fields, *self.params}:

@@ -21,13 +21,13 @@ class Uniform:
             raise ValueError(f"{self} is not a range. Give two finite numbers, the lower first.")
 
     @classmethod
-    def around(cls, centre: float, fraction: float) -> "Uniform":
+    def around(cls, centre: float, fraction: float) -> Uniform:
         """`centre`, give or take `fraction` of it."""
         return cls(centre - abs(centre) * fraction, centre + abs(centre) * fraction)
 
 
-Value = float | Uniform
-Values = Value | Sequence[Value] | np.ndarray
+type Value = float | Uniform
+type Values = Value | Sequence[Value] | np.ndarray
 
 
 def is_finite(value: Any) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 
 from signrl_envs import transition
 from signrl_envs.compiler import UNCOMPILED, PlantError, compile_plant
-from signrl_envs.plant import Function, Plant
+from signrl_envs.interpreter import interpreted
+from signrl_envs.plant import Plant
 from signrl_envs.ranges import limits
 from signrl_envs.transition import STEP
 
@@ -42,7 +43,7 @@ class Simulation:
         self.lanes = SimpleNamespace(**{name: self.record[name][0] for name in self.record.dtype.names or ()})
         self.code: Any = compile_plant(plant) if compiled is True else compiled or None
         if self.code is None:
-            functions = {role: _nan_on_math_error(plant, role) for role in plant.functions}
+            functions = {role: interpreted(function, role) for role, function in plant.functions.items()}
             self._interpret = transition.build(plant, functions, lambda function: function)
         if record is None:
             self.configure(plant)
@@ -92,21 +93,6 @@ def raised_in_machine_code() -> PlantError:
         "One of the plant's functions raised an error, such as an index out of range. "
         'To see its traceback, pass backend="episodes" to SIGNRL.'
     )
-
-
-def _nan_on_math_error(plant: Plant, role: str) -> Function:
-    """Python's math raises where machine code gives NaN or infinity. Either way, the plant has diverged."""
-    function = plant.functions[role]
-
-    def guarded(**arguments: Any) -> Any:
-        try:
-            return function(**arguments)
-        except (OverflowError, ZeroDivisionError, ValueError) as error:
-            if isinstance(error, ValueError) and not str(error).startswith(("math domain", "expected a")):
-                raise
-            return (math.nan,) * plant.sizes.returned_by(role)
-
-    return guarded
 
 
 def _probe(simulation: Simulation, n_steps: int) -> Iterator[int]:

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, overload, type_callable
 from numba.np.arrayobj import populate_array
 
-Vector = tuple[float, ...]
+type Vector = tuple[float, ...]
 
 
 def _vector(size: int) -> Any:
@@ -89,6 +89,8 @@ def _as_array(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def as_vector(values: Any, like: Vector) -> Vector:
     """What a user's function returned (a number, tuple, list or array), as long as `like`."""
     vector = tuple(np.asarray(values, dtype=float).ravel().tolist())
+    if len(vector) == 1 and vector[0] != vector[0]:
+        return vector * len(like)
     if len(vector) != len(like):
         raise ValueError(f"A plant's function returned {values!r}. It must always return {len(like)} values.")
     return vector

@@ -233,7 +233,7 @@ def _lqr(
             weights[place, place] = given
     try:
         p = scipy.linalg.solve_discrete_are(a, b, weights[:n, :n], weights[n:, n:], s=weights[:n, n:])
-    except (np.linalg.LinAlgError, ValueError):
+    except np.linalg.LinAlgError, ValueError:
         return None, ("LQR has no solution for this plant and these weights. Pass `q` and `r`.",)
     delayed = ("LQR's gains ignore the delay.",) if loop.plant.delay else ()
     return np.linalg.solve(weights[n:, n:] + b.T @ p @ b, b.T @ p @ a + weights[n:, :n]), notes + delayed

@@ -37,7 +37,7 @@ def literal(text: str) -> Any:
     """A Python literal, or else the text itself."""
     try:
         return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text
 
 

@@ -52,7 +52,7 @@ class Run:
             check_count("checkpoint_every", self.checkpoint_every)
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
+    def read(cls, folder: Path) -> Run:
         file = folder / "run.json"
         if not file.is_file():
             raise FileNotFoundError(f"There is no run in {str(folder)!r}. Give the folder that `signrl train` wrote.")
@@ -61,7 +61,7 @@ class Run:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{str(file)!r} is damaged: {error}. Correct it, or start a new run.") from None
 
-    def continued(self, **changes: Any) -> "Run":
+    def continued(self, **changes: Any) -> Run:
         """This run with a new budget or new workers. What it is learning cannot change."""
         for name in changes.keys() & {"env", "algo", "seed", "hyperparams", "env_kwargs"}:
             if json.loads(json.dumps(changes[name])) != getattr(self, name):
@@ -186,7 +186,7 @@ def load(
         statistics = _statistics_file(path)
     try:
         normalizer = pickle.loads(statistics.read_bytes()) if statistics else None
-    except (pickle.UnpicklingError, EOFError):
+    except pickle.UnpicklingError, EOFError:
         normalizer = None
     if statistics and not isinstance(normalizer, VecNormalize):
         raise ValueError(f"{str(statistics)!r} is not a VecNormalize file. Give one that `VecNormalize.save` wrote.")

@@ -26,7 +26,7 @@ class Description:
     integral_limits: list[float]  # The last inputs are these integrals, and the ones before them their errors.
 
     @classmethod
-    def of(cls, model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> "Description":
+    def of(cls, model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Description:
         try:
             network, controller = lower(model, vec_normalize)
             if network.architecture.head == SQUASH and np.dtype(network.action_space.dtype).kind != "f":

@@ -82,7 +82,7 @@ class SubprocWorkers(Workers):
                     raise TimeoutError
                 remote.recv()
             self.venv.env_method(_AGENT, None)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             _shut_down(self.venv)
 
 

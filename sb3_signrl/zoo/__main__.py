@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from sb3_signrl.zoo import HYPERPARAMS_FILE, register
@@ -12,12 +13,15 @@ def main() -> None:
     parser.add_argument("script", choices=("train", "enjoy"))
     parser.add_argument("--algo", default="signrl")
     known, rest = parser.parse_known_args()
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The Zoo imports Hugging Face's client.
     try:
         register()
     except ModuleNotFoundError as error:
         sys.exit(str(error))
     # Ours come first, so that the user's own options override them.
     ours = ["--algo", known.algo, "--gym-packages", "sb3_signrl"]
+    # Where `train` writes by default. In the Zoo's own default folder, `enjoy` would download a missing model.
+    ours += ["-f", "logs"]
     if (known.script, known.algo) == ("train", "signrl"):
         ours += ["--conf-file", str(HYPERPARAMS_FILE)]
     sys.argv[1:] = ours + rest
