@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import linecache
-import operator
+import math
 import re
+import sys
 import types
 import warnings
 from collections import OrderedDict
@@ -12,14 +13,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numba
-from numba.core import ir
 from numba.core.ccallback import CFunc
-from numba.core.errors import NumbaError, NumbaWarning, UnsupportedBytecodeError
+from numba.core.errors import NumbaWarning
 
 from signrl_envs import transition
-from signrl_envs.freeze import Snapshot, Unsupported
+from signrl_envs.arithmetic import PREDICATES
+from signrl_envs.digest import digest
+from signrl_envs.freeze import Snapshot
 from signrl_envs.jit import inline, keep_on_disk
+from signrl_envs.lowering import Unsupported
 from signrl_envs.plant import Plant
+from signrl_envs.tuples import as_vector
 
 UNCOMPILED = 'To go on without compiling, pass backend="episodes" to SIGNRL.'
 
@@ -34,7 +38,10 @@ class PlantError(ValueError):
 
 def is_built_in(plant: Plant) -> bool:
     """Whether all its functions are this package's own, which are tested and do not change."""
-    return all(str(getattr(f, "__module__", "")).startswith("signrl_envs.") for f in plant.functions.values())
+    return all(
+        isinstance(function, types.FunctionType) and str(function.__module__).startswith("signrl_envs.")
+        for function in plant.functions.values()
+    )
 
 
 def _entry(pointer: Any, lane: int, n_lanes: int) -> int:
@@ -46,17 +53,29 @@ def _entry(pointer: Any, lane: int, n_lanes: int) -> int:
 
 
 def fingerprint(plant: Plant) -> str:
-    """Changes with any edit that would change the plant's machine code."""
-    return _snapshot(plant)[1].fingerprint()
+    """Changes with any edit that would change the plant's machine code. A plant that cannot compile has one too."""
+    shape = repr((list(plant.params), plant.sizes, plant.integrator, plant.velocities))
+    return (_digest_once if is_built_in(plant) else digest)((tuple(plant.functions.items()), shape))
+
+
+_digest_once = functools.lru_cache(_KEPT)(digest)
+
+
+def identity(plant: Plant) -> str:
+    """
+    The fingerprint in a form to save, as "3.14:digest".
+
+    Bytecode differs between versions of Python, so compare only identities that agree before the colon.
+    """
+    return f"{sys.version_info.major}.{sys.version_info.minor}:{fingerprint(plant)}"
 
 
 def compile_plant(plant: Plant) -> CFunc:
     """The plant as it is now, as a C function (record, lane, n_lanes) that returns 1 if it raised."""
-    functions, snapshot = _snapshot(plant)
-    key = snapshot.fingerprint()
+    key = fingerprint(plant)
     if key not in _compiled:
         with _explained():
-            _compiled[key] = _compile(plant, functions, snapshot)
+            _compiled[key] = _compile(plant, key)
     _compiled.move_to_end(key)
     if len(_compiled) > _KEPT:
         _compiled.popitem(last=False)
@@ -73,38 +92,49 @@ def _explained() -> Iterator[None]:
         raise PlantError(f"This plant cannot be compiled.{place}\n{error}\n{UNCOMPILED}") from None
 
 
-def _snapshot(plant: Plant) -> tuple[dict[str, Any], Snapshot]:
-    shape = repr((list(plant.params), plant.sizes, plant.integrator, plant.velocities))
-    return (_take_once if is_built_in(plant) else _take)(tuple(plant.functions.items()), shape)
+def _freeze(plant: Plant) -> tuple[dict[str, Any], list[types.CodeType]]:
+    """The plant's functions by role, ready to compile, and the code of them and their helpers."""
+    lenient = Snapshot(strict=False)
+    functions = {}
+    for role, function in plant.functions.items():
+        functions[role] = lenient.function(function)
+        if role in PREDICATES:
+            strict = Snapshot(strict=True)
+            copy = strict.function(function)
+            if strict.has_limited_domain:
+                functions[role] = _nan_if_raised(copy, plant.arguments(role))
+    return functions, [original.__code__ for original in lenient.copies]
 
 
-def _take(functions: tuple[tuple[str, Any], ...], shape: str) -> tuple[dict[str, Any], Snapshot]:
-    snapshot = Snapshot()
-    with _explained():
-        copies = {role: snapshot.function(function) for role, function in functions}
-    snapshot.note(list(copies), shape)
-    return copies, snapshot
+def _nan_if_raised(predicate: Any, arguments: tuple[str, ...]) -> Any:
+    source = f"""
+def guarded({", ".join(arguments)}):
+    try:
+        return as_vector(predicate({", ".join(f"{name}={name}" for name in arguments)}), (0.0,))[0]
+    except Exception:
+        return nan
+"""
+    scope: dict[str, Any] = {"predicate": predicate, "as_vector": as_vector, "nan": math.nan}
+    exec(source, scope)
+    return inline(scope["guarded"])
 
 
-_take_once = functools.lru_cache(_KEPT)(_take)
-
-
-def _compile(plant: Plant, functions: dict[str, Any], snapshot: Snapshot) -> CFunc:
+def _compile(plant: Plant, key: str) -> CFunc:
+    functions, codes = _freeze(plant)
     # A global rather than a closure, which Numba's disk cache could not recognise again.
     entry = types.FunctionType(_entry.__code__, {**globals(), "advance": transition.build(plant, functions, inline)})
     record = numba.types.CPointer(numba.from_dtype(transition.record_type(plant)))
     compiled = CFunc(entry, ((record, numba.int64, numba.int64), numba.int64), {}, {"error_model": "numpy"})
     if is_built_in(plant):
-        keep_on_disk(compiled, entry, snapshot.fingerprint())
+        keep_on_disk(compiled, entry, key)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NumbaWarning)
             compiled.compile()
-    except (NumbaError, UnsupportedBytecodeError) as error:
-        raise _explain(str(error), [original.__code__ for original in snapshot.copies]) from error
-    if not is_built_in(plant):
-        for copy in snapshot.copies.values():
-            _refuse_integer_powers(copy)
+    except Unsupported:
+        raise
+    except Exception as error:  # Beside its own errors, Numba lets built-in ones escape on code that it cannot take.
+        raise _explain(str(error) or repr(error), codes) from error
     return compiled
 
 
@@ -114,23 +144,9 @@ def _explain(message: str, codes: list[types.CodeType]) -> Unsupported:
     lines = [line.strip() for line in message.splitlines()]
     reason = next((line for line in lines if line and not line.startswith("Failed in")), "")
     if reason.endswith(":"):
-        reason += " " + next(line for line in lines[lines.index(reason) + 1 :] if line).lstrip("> ")
+        reason += " " + next((line for line in lines[lines.index(reason) + 1 :] if line), "").lstrip("> ")
     for name, number in re.findall(r'(?:File "|at )([^"\n]+?)(?:", line | \()(\d+)', message):
         for code in codes:
             if code.co_filename.endswith(name.lstrip("./")):
                 return Unsupported(f"Numba says: {reason}", code.co_filename, int(number))
     return Unsupported(f"Numba says: {reason}", codes[0].co_filename, codes[0].co_firstlineno)
-
-
-def _refuse_integer_powers(function: Any) -> None:
-    """Compiled, 2 ** -1 is 0. A comparison would miss that in a branch that is rarely taken."""
-    for result in function.overloads.values():
-        kinds = result.type_annotation.typemap
-        for call, signature in result.type_annotation.calltypes.items():
-            if not isinstance(call, ir.Expr) or call.op not in ("binop", "inplace_binop"):
-                continue
-            is_integer = isinstance(signature.return_type, numba.types.Integer)
-            may_be_negative = getattr(kinds[call.rhs.name], "literal_value", -1) < 0
-            if call.fn in (operator.pow, operator.ipow) and is_integer and may_be_negative:
-                reason = "A negative power of an integer would be 0. Make the base a float, as in 2.0 ** n."
-                raise Unsupported(reason, call.loc.filename, call.loc.line)

@@ -7,7 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
+import numpy as np
+
+from signrl_envs.cache import ForgivingCache
 
 LANES = 32
 """Episodes simulated side by side: enough to hide the latency of a step, few enough to fill."""
@@ -41,13 +45,17 @@ def keep_on_disk(compiled: Any, function: Callable[..., Any], key: str = "") -> 
     """
     digest = _source_digest(function.__module__.partition(".")[0])
     function.__qualname__ += "_" + hashlib.sha256(digest + key.encode()).hexdigest()[:16]
-    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
-        compiled.enable_caching()
+    with contextlib.suppress(RuntimeError, OSError):  # No folder is writable: compile in every process.
+        compiled._cache = ForgivingCache(function)
 
 
 @functools.cache
 def _source_digest(package: str) -> bytes:
-    folders = {Path(__import__(name).__path__[0]) for name in (package, __package__)}
-    sources = (path.read_bytes() for folder in folders for path in folder.rglob("*.py"))
-    compiled = (text for text in sources if b"numba" in text or b"signrl_envs.jit" in text)
-    return hashlib.sha256(b"".join(sorted(compiled))).digest()
+    """Covers every source file, since a file need not mention Numba to be inlined, and what compiles them."""
+    settings = (numba.config.OPT, numba.config.BOUNDSCHECK, numba.config.LOOP_VECTORIZE, numba.config.SLP_VECTORIZE)
+    digest = hashlib.sha256(repr((np.__version__, llvmlite.__version__, settings)).encode())
+    for name in sorted({package, __package__}):
+        for path in sorted(Path(__import__(name).__path__[0]).rglob("*.py")):
+            with contextlib.suppress(OSError):  # An editor's lock file is a link to nowhere.
+                digest.update(path.read_bytes())
+    return digest.digest()

@@ -1,0 +1,29 @@
+"""Tells a library's functions, which are used as they are, from the user's, which are read."""
+
+import random
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+_LIBRARIES = {"numba", "numpy", "scipy", "sympy", "pandas", "torch", "gymnasium", *sys.stdlib_module_names}
+_ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type, np.ufunc, type(np.sum))
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+def is_library(value: Any) -> bool:
+    """Whether this is a library's function or class. A `partial` or a bound method is not: it carries data."""
+    if not isinstance(value, _ROUTINES):
+        return False
+    if isinstance(value, types.FunctionType):
+        # Not `__module__`, which a decorator may have copied from another function.
+        return str(value.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType | None)
+    return isinstance(value, np.ufunc) or value.__module__.partition(".")[0] in _LIBRARIES
+
+
+def is_lambdified(code: types.CodeType) -> bool:
+    return code.co_filename.startswith("<lambdifygenerated")
