@@ -115,14 +115,14 @@ def test_poles_and_gains_are_the_analytic_ones(delay):
 
 def test_what_has_no_meaningful_poles_is_named():
     leaky = INTEGRATOR.replace(step=lambda x, u: 0.5 * x + u)
-    cases = [(INTEGRATOR, 50, 0, "limit cycle"), (leaky, 0, 9, "saturated"), (INTEGRATOR, 1e-3, 0, "not settled")]
+    cases = [(INTEGRATOR, 50, 0, "limit cycle"), (leaky, 0, 9, "saturated"), (INTEGRATOR, 0, 1e-3, "not settled")]
     for plant, gain, bias, verdict in [*cases, (INTEGRATOR.replace(failed=lambda x: x[0] > 9), -1, 0, "failed")]:
         (loop,) = check_closed_loop(linear_model(plant, gain, bias), plant)
         assert (loop.verdict, loop.poles) == (verdict, None)
 
 
 def test_a_coarse_integration_step_is_reported():
-    plant = INTEGRATOR.replace(step=None, dynamics=lambda x, u: u - 9 * x, dt=0.1, integrator="euler")
+    plant = INTEGRATOR.replace(step=None, dynamics=lambda x, u: u - 9 * x, dt=0.1, integrator="euler", substeps=1)
     coarse, fine = (
         check_closed_loop(linear_model(plant, 1), p)[0] for p in (plant, plant.replace(integrator="rk4", substeps=4))
     )
@@ -135,6 +135,6 @@ def test_the_envelope_of_a_loop_with_known_limits():
     # An impulse moves x by half its size. A step is held only while tanh(x) can match it within |x| < 2.
     assert margins["impulse"].largest == pytest.approx(4, rel=0.04)
     assert margins["step"].largest == pytest.approx(np.tanh(2), rel=0.04)
-    assert not margins["step"].capped and margins["delay"].capped
+    assert not margins["step"].capped and margins["delay"].capped  # Starting at rest, it has nothing to ring with.
     assert 0.3 < margins["sensor noise"].largest < 3
     assert "unused" not in {margin.name for margin in margins.values()}

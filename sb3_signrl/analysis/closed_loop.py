@@ -1,23 +1,27 @@
 """What a controller and its plant do together near a set-point: equilibrium, poles and equivalent gains."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import scipy.linalg
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_signrl.analysis.trajectories import predictor
-from signrl_envs import Plant, PlantEnv
+from sb3_signrl.analysis.linearisation import Linearisation, at_integral_limit, cyclic_states, equilibrium, linearise
+from sb3_signrl.analysis.lqr import lqr
+from sb3_signrl.analysis.sampled import SampledPlant
+from sb3_signrl.analysis.wrappers import Control, control_of, plant_of
+from signrl_envs import Plant
 from signrl_envs.integrals import is_saturated
 from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation import Simulation
 
 _QUIET = 1e-3  # Motion below this share of a signal's scale counts as rest.
 _COARSE = 0.01  # Doubling the substeps may move a pole by this much.
+_RUN_AWAY = 1e9  # A run stops when it has grown by this factor, before the plant's arithmetic overflows.
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class ClosedLoop:
         Poles and gains are given only for the first two; elsewhere they would mislead.
     :param swing: Half the range of each action, at the end of the run.
     :param poles: Of the sampled loop, largest first. Inside the unit circle is stable.
+        Cyclic states and conserved quantities have none.
     :param lqr_gains: For the same plant and a quadratic cost, or None with the reason in `notes`.
     :param too_coarse: Whether doubling the substeps changes the verdict or moves a pole by more than 0.01.
     """
@@ -46,14 +51,6 @@ class ClosedLoop:
     notes: tuple[str, ...] = ()
 
 
-def plant_of(source: Plant | gym.Env) -> Plant:
-    if isinstance(source, Plant):
-        return source
-    if not isinstance(getattr(source, "unwrapped", None), PlantEnv):
-        raise ValueError(f"`plant` is {source!r}. Give a Plant, or an env made from one.")
-    return source.unwrapped.plant  # type: ignore[attr-defined]
-
-
 def check_closed_loop(
     model: Any,
     plant: Plant | gym.Env,
@@ -63,183 +60,146 @@ def check_closed_loop(
     vec_normalize: VecNormalize | None = None,
 ) -> list[ClosedLoop]:
     """
-    Run the nominal plant, without noise or disturbance, until it settles, and linearise the loop there.
+    Run the nominal plant, without noise or disturbance, then solve for its equilibrium and linearise there.
 
     :param model: Any SB3 model with continuous actions.
+    :param plant: A plant, or its env with the wrappers that the model was trained behind.
     :param set_points: References to check, one result each. By default the middle of the plant's own.
     :param q: LQR's state weights. By default the curvature of the plant's cost, or the identity if it has none.
     :param r: LQR's action weights, likewise.
     """
-    plant = plant_of(plant)
+    source = plant
+    plant = plant_of(source)
     if isinstance(plant.actions, int):
         raise ValueError(
             f"`plant` has {plant.actions} discrete actions, so the loop has no poles. Use `survival_envelope`."
         )
-    fixed = {name: nominal(name, value).item() for name, value in plant.params.items()}
+    control = control_of(model, source, vec_normalize)
+    substeps = int(Simulation(plant, compiled=False).lanes.substeps[0])
     plant = plant.replace(
-        params=fixed, sensor_noise=0.0, delay=round(nominal("delay", plant.delay).item()), max_cost=1e30
+        params={name: nominal(name, value).item() for name, value in plant.params.items()},
+        delay=round(nominal("delay", plant.delay).item()),
+        substeps=substeps,
     )
     if set_points is None:
         moving = callable(plant.reference)
-        set_points = [_Loop(plant, None).reference if moving else nominal("reference", plant.reference)]
+        set_points = [SampledPlant(plant).reference if moving else nominal("reference", plant.reference)]
     results = []
     for set_point in set_points:
         at = plant.replace(reference=limits("set_points", set_point, plant.sizes.errors)[0])
-        result = _analyse(_Loop(at, predictor(model, vec_normalize)), q, r)
+        result = _analyse(SampledPlant(at), control, q, r)
         if plant.dynamics:
-            finer = _analyse(_Loop(at.replace(substeps=2 * plant.substeps), predictor(model, vec_normalize)), q, r)
-            if finer.verdict != result.verdict or _pole_shift(result, finer) > _COARSE:
-                change = (
-                    f"the verdict becomes {finer.verdict!r}"
-                    if finer.verdict != result.verdict
-                    else f"a pole moves by {_pole_shift(result, finer):.3f}"
-                )
-                note = f"The integration step is too coarse to trust: with doubled substeps {change}. Raise `substeps`."
-                result = dataclasses.replace(result, too_coarse=True, notes=(*result.notes, note))
+            result = _compared(result, _analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
         results.append(result)
     return results
 
 
-class _Loop:
-    """The plant and the controller as functions of z: the state, then the integrals."""
-
-    def __init__(self, plant: Plant, predict: Any) -> None:
-        self.plant, self.predict, self.n = plant, predict, plant.sizes
-        # Without process noise; and without the delay, which `_analyse` adds as states of its own.
-        self.simulation = Simulation(plant.replace(delay=0), compiled=False)
-        self.simulation.lanes.process_noise[:] = 0.0
-        self.simulation.advance(lane=0)
-        self.reference = self.simulation.lanes.reference[:, 0].copy()
-
-    def observe(self, z: np.ndarray) -> np.ndarray:
-        lanes = self.simulation.lanes
-        lanes.start_range[:] = z[: self.n.states]
-        self.simulation.advance(lane=0)
-        return np.concatenate([lanes.observation[: self.n.measurements + self.n.errors, 0], z[self.n.states :]])
-
-    def control(self, z: np.ndarray) -> np.ndarray:
-        return np.asarray(self.predict(self.observe(z)), dtype=float).ravel()
-
-    def step(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
-        lanes = self.simulation.lanes
-        lanes.state[:, 0], lanes.integral[:, 0] = np.split(z, [self.n.states])
-        lanes.action[:, 0], lanes.alive[0], lanes.total[0], lanes.step[0] = u, 1.0, 0.0, 0.0
-        self.simulation.advance()
-        return np.concatenate([lanes.state[:, 0], lanes.integral[:, 0]])
-
-    def cost(self, z: np.ndarray, u: np.ndarray) -> float:
-        self.step(z, u)
-        return -float(self.simulation.lanes.reward[0])
-
-
-def _analyse(loop: _Loop, q: Any, r: Any) -> ClosedLoop:
-    plant, n = loop.plant, loop.n
-    low, high = plant.action_bounds
-    states, actions, ended = _settle(loop)
+def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoop:
+    low, high = plant.plant.action_bounds
+    delay = int(plant.plant.delay)  # type: ignore[arg-type]
+    states, actions, ended = _run(plant, control)
     tail = slice(-max(1, len(actions) // 10), None)
-    z, u, swing = states[tail].mean(axis=0), actions[tail].mean(axis=0), np.ptp(actions[tail], axis=0) / 2
-    scale = np.maximum(np.ptp(states, axis=0), 1e-4 * np.abs(z))
-    scale[scale == 0] = 1e-2
+    swing = np.ptp(actions[tail], axis=0) / 2
+    cyclic = cyclic_states(plant, control, states[[0, len(states) // 100, -1]])
+    changes = plant.difference(states[1:], states[:-1]) * ~cyclic
+    path = np.cumsum(np.vstack([np.zeros(len(cyclic)), changes]), axis=0)  # Unwrapped.
+    scale = np.maximum(np.ptp(path, axis=0), plant.scale(states[0], actions[0]))
+    end = states[-1] + path[tail].mean(axis=0) - path[-1]
 
-    def result(verdict: str, **details: Any) -> ClosedLoop:
-        error = loop.observe(z)[n.measurements :][: n.errors]
-        return ClosedLoop(loop.reference, verdict, z[: n.states], u, error, swing, **details)
+    def result(verdict: str, z: np.ndarray, u: np.ndarray, notes: list[str], **details: Any) -> ClosedLoop:
+        state = z[: plant.n.states]
+        return ClosedLoop(plant.reference, verdict, state, u, plant.errors(z), swing, notes=tuple(notes), **details)
 
-    def motion(part: slice) -> float:
-        return max((np.ptp(states[part], axis=0) / scale).max(), (np.ptp(actions[part], axis=0) / (high - low)).max())
+    def without_poles(verdict: str, *notes: str) -> ClosedLoop:
+        return result(verdict, end, actions[tail].mean(axis=0), list(notes))
 
-    if ended:
-        return result("failed", notes=(f"The episode ended after {len(actions)} steps.",))
-    if is_saturated(actions[tail], low, high).all(axis=0).any() and (swing < _QUIET * (high - low)).all():
-        return result("saturated", notes=("An action rests at its bound, so the loop is open there.",))
-    if motion(tail) > _QUIET:
-        half = len(actions) // 2
-        sustained = motion(slice(half + half // 2, None)) > 0.9 * motion(slice(half, half + half // 2))
-        # A drift crosses its mean once; a cycle keeps crossing it.
-        crossings = np.abs(np.diff(np.sign(states[half:] - states[half:].mean(axis=0)), axis=0)).sum(axis=0).max() / 2
-        return result("limit cycle" if sustained and crossings >= 4 else "not settled")
-    if n.integrals and (np.abs(z[n.states :]) >= 0.999 * loop.simulation.lanes.integral_limit).any():
-        return result(
-            "saturated", notes=("An integral rests at its limit, so an offset remains. Raise `integral_limits`.",)
-        )
+    def with_poles(linear: Linearisation) -> ClosedLoop:
+        poles = linear.poles(delay)
+        lqr_gains, notes = lqr(plant, linear, q, r)
+        if left_out := len(cyclic) - linear.basis.shape[1]:
+            notes.append(f"Left out: {left_out} pole(s) at 1, of states that the loop cannot see or move.")
+        if linear.quantised:
+            notes.append("A signal is quantised. Poles and gains use its mean slope, so they hold over many counts.")
+        verdict = "stable" if abs(poles[0]) < 1 - 1e-9 else "unstable"
+        return result(verdict, linear.z, linear.u, notes, poles=poles, gains=linear.gains, lqr_gains=lqr_gains)
 
-    dz, du = 1e-2 * scale, 1e-3 * (high - low)
-    a, b = _jacobian(lambda v: loop.step(v, u), z, dz / 100), _jacobian(lambda v: loop.step(z, v), u, du / 100)
-    # Steps that move the action by about du: well above float32's noise, well below tanh's bend.
-    slopes = np.abs(_jacobian(loop.control, z, dz) / du[:, None]).max(axis=0)
-    gains = -_jacobian(loop.control, z, np.clip(1 / np.maximum(slopes, 1e-30), dz / 100, 3 * dz))
-    poles = np.linalg.eigvals(_with_delay(a, b, gains, int(plant.delay)))  # type: ignore[arg-type]
-    poles = poles[np.argsort(-np.abs(poles))].astype(complex)
-    lqr_gains, notes = _lqr(loop, a, b, z, u, np.concatenate([dz, du]), q, r)
-    return result(
-        "stable" if abs(poles[0]) < 1 else "unstable", poles=poles, gains=gains, lqr_gains=lqr_gains, notes=notes
+    at_rest = (
+        not ended and (np.ptp(path[tail], axis=0) < _QUIET * scale).all() and (swing < _QUIET * (high - low)).all()
     )
+    saturation = None
+    if is_saturated(actions[tail], low, high).all(axis=0).any() and (swing < _QUIET * (high - low)).all():
+        saturation = "An action rests at its bound, so the loop is open there."
+    elif at_integral_limit(plant, end * ~cyclic):
+        saturation = "An integral rests at its limit, so an offset remains. Raise `integral_limits`."
+
+    if at_rest:
+        if saturation:
+            return without_poles("saturated", saturation)
+        if linear := equilibrium(plant, control, states[-1], cyclic):
+            return with_poles(linear)
+        if not (linear := linearise(plant, control, states[-1], cyclic)):
+            return without_poles("not settled", "The loop rests, but jumps nearby, as at a quantiser. It has no poles.")
+        # Within one count of a quantiser there is nothing to solve.
+        return with_poles(linear) if linear.quantised else without_poles("not settled", "A state drifts slowly.")
+
+    guesses = (end, plant.centre, np.zeros(len(end)))
+    linear = next(filter(None, (equilibrium(plant, control, guess, cyclic) for guess in guesses)), None)
+    radius = abs(linear.poles(delay)[0]) if linear else np.nan
+    notes = [f"At the equilibrium {linear.z}, the largest pole has size {radius:.6g}."] if linear else []
+    if ended:
+        return without_poles("failed", f"The episode ended after {len(actions)} steps.", *notes)
+
+    quarter = max(1, len(path) // 4)
+    if linear and radius < 1:
+        distance = np.linalg.norm(plant.difference(states, linear.z) @ linear.coordinates.T, axis=1)
+        # A slow loop closes in about as fast as its slowest pole says.
+        if distance[-quarter:].max() < distance[-2 * quarter : -quarter].max() * max(0.5, radius ** (quarter / 2)):
+            return with_poles(linear)
+    if _is_cycle(np.hstack([path / scale, actions / (high - low)])[-2 * quarter :]):
+        return without_poles("limit cycle", *notes)
+    if linear and radius >= 1:
+        return with_poles(linear)
+    return without_poles("saturated", saturation, *notes) if saturation else without_poles("not settled", *notes)
 
 
-def _settle(loop: _Loop) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Ten episodes' worth of steps. The start is off centre, as an unstable loop may balance exactly on it."""
-    lowest, highest = limits("start", loop.plant.start)
-    z = np.concatenate([0.25 * lowest + 0.75 * highest, np.zeros(loop.n.integrals)])
-    states, actions = [], []
-    for step in range(max(10 * loop.plant.max_steps, 1000)):
+def _run(plant: SampledPlant, control: Control) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The states and actions of ten episodes' worth of steps, and whether the episode ended."""
+    z = plant.start
+    in_transit = deque([plant.plant.initial_action_range.mean(axis=0)] * int(plant.plant.delay))  # type: ignore[arg-type]
+    far = _RUN_AWAY * (np.abs(z) + plant.scale(z, control(plant.observe(z)))).max()
+    states: list[np.ndarray] = []
+    actions = []
+    while len(states) < max(10 * plant.plant.max_steps, 1000) and np.abs(z).max() < far:
         states.append(z)
-        actions.append(loop.control(z))
-        z = loop.step(z, actions[max(step - loop.plant.delay, 0)])  # type: ignore[operator]
-        if not loop.simulation.lanes.alive[0]:
+        actions.append(control(plant.observe(z)))
+        in_transit.append(actions[-1])
+        following = plant.play(z, in_transit.popleft())
+        if following is None:
             return np.array(states), np.array(actions), True
+        z = following
     return np.array(states), np.array(actions), False
 
 
-def _jacobian(function: Callable[[np.ndarray], Any], point: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    shifts = np.diag(steps)
-    return np.array(
-        [(function(point + s) - function(point - s)) / (2 * h) for s, h in zip(shifts, steps, strict=True)]
-    ).T
+def _is_cycle(signals: np.ndarray) -> bool:
+    """Whether signals[step][entry] keep a steady swing. A drift crosses its mean once; a cycle keeps crossing it."""
+    if len(signals) < 4:
+        return False
+    earlier, later = (np.ptp(half, axis=0) for half in np.array_split(signals, 2))
+    crossings = np.abs(np.diff(np.sign(signals - signals.mean(axis=0)), axis=0)).sum(axis=0) / 2
+    cycling = (crossings >= 4) & (later > 0.9 * earlier) & (later > _QUIET)
+    return bool(cycling.any() and later.max() < 1.1 * earlier.max())
 
 
-def _with_delay(a: np.ndarray, b: np.ndarray, gains: np.ndarray, delay: int) -> np.ndarray:
-    """The closed loop's matrix, with the commands in transit as further states, oldest first."""
-    if delay == 0:
-        return a - b @ gains
-    n, m = b.shape
-    loop = np.eye(n + delay * m, k=m)
-    loop[:n], loop[-m:] = 0.0, 0.0
-    loop[:n, :n], loop[:n, n : n + m], loop[-m:, :n] = a, b, -gains
-    return loop
-
-
-def _lqr(
-    loop: _Loop, a: np.ndarray, b: np.ndarray, z: np.ndarray, u: np.ndarray, steps: np.ndarray, q: Any, r: Any
-) -> tuple[np.ndarray | None, tuple[str, ...]]:
-    n, m = b.shape
-    weights, notes = np.eye(n + m), ("LQR uses Q = I and R = I unless `q` and `r` are given.",)
-    if loop.plant.cost:
-        point = np.concatenate([z, u])
-        curvature = _jacobian(lambda v: _jacobian(lambda w: loop.cost(w[:n], w[n:]), v, steps), point, steps) / 2
-        if (np.diag(curvature)[n:] * steps[n:] ** 2 > 1e-9 * np.abs(np.diag(curvature) * steps**2).max()).all():
-            weights, notes = (curvature + curvature.T) / 2, ("LQR uses the curvature of the plant's own cost.",)
-            # The cost never sees the integrals. Weigh each as the error that builds it over a tenth of an episode.
-            errors = _jacobian(lambda v: loop.observe(v)[loop.n.measurements :][: loop.n.integrals], z, steps[:n])
-            for i, row in enumerate(errors):
-                per_error = row @ weights[:n, :n] @ row / (row @ row) ** 2
-                weights[loop.n.states + i, loop.n.states + i] = (
-                    per_error / (0.1 * loop.plant.max_steps * loop.plant.sample_time) ** 2
-                )
-    for name, given, place, size in (("q", q, slice(n), n), ("r", r, slice(n, None), m)):
-        if given is not None:
-            if np.shape(np.atleast_2d(given)) != (size, size):
-                raise ValueError(f"`{name}` has shape {np.shape(given)}. Give a {size} by {size} matrix.")
-            weights[place], weights[:, place], notes = 0.0, 0.0, ("LQR uses the given weights.",)
-            weights[place, place] = given
-    try:
-        p = scipy.linalg.solve_discrete_are(a, b, weights[:n, :n], weights[n:, n:], s=weights[:n, n:])
-    except np.linalg.LinAlgError, ValueError:
-        return None, ("LQR has no solution for this plant and these weights. Pass `q` and `r`.",)
-    delayed = ("LQR's gains ignore the delay.",) if loop.plant.delay else ()
-    return np.linalg.solve(weights[n:, n:] + b.T @ p @ b, b.T @ p @ a + weights[n:, :n]), notes + delayed
-
-
-def _pole_shift(one: ClosedLoop, other: ClosedLoop) -> float:
-    if one.poles is None or other.poles is None:
-        return 0.0
-    return float(np.abs(one.poles[:, None] - other.poles).min(axis=1).max())
+def _compared(result: ClosedLoop, finer: ClosedLoop) -> ClosedLoop:
+    """The result, marked if it differs from that with doubled substeps."""
+    shift = 0.0
+    if result.poles is not None and finer.poles is not None:
+        shift = np.abs(result.poles[:, None] - finer.poles).min(axis=1).max()
+    if finer.verdict != result.verdict:
+        change = f"the verdict becomes {finer.verdict!r}"
+    elif shift > _COARSE:
+        change = f"a pole moves by {shift:.3f}"
+    else:
+        return result
+    note = f"The integration step is too coarse to trust: with doubled substeps {change}. Raise `substeps`."
+    return dataclasses.replace(result, too_coarse=True, notes=(*result.notes, note))

@@ -8,11 +8,14 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_signrl.analysis.closed_loop import plant_of
+from sb3_signrl.analysis.sampled import SampledPlant
+from sb3_signrl.analysis.settling import is_unsettled, scored_states
 from sb3_signrl.analysis.trajectories import Trajectories, record
+from sb3_signrl.analysis.wrappers import frozen_copy, plant_of, wrappers_of
+from sb3_signrl.rollout.scene import TIME_LIMITS, full_name
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
-from signrl_envs.ranges import nominal
+from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation import Simulation
 
 _HALVINGS = 5
@@ -44,34 +47,46 @@ def survival_envelope(
     """
     The largest impulse, step, delay, sensor noise and parameter error that all episodes survive, to about 3%.
 
-    An episode survives if it reaches its time limit.
+    An episode survives if it reaches its time limit, and by then neither rings nor runs away.
+    The plant keeps its own delay, noise and wrappers. The margins for delay and noise include its own.
     Impulses and steps come a quarter of the way in, and are tried with both signs.
 
     :param n_steps: The length of an episode; by default three times the plant's own.
     :param done_is_goal: Count instead the episodes that `done` ends, without a failure, as survivors.
     """
-    plant = plant_of(plant)
-    params = {name: nominal(name, value).item() for name, value in plant.params.items()}
-    n_steps = n_steps or 3 * plant.max_steps
-    calm = plant.replace(params=params, delay=0, sensor_noise=0.0)
-    calm = calm.replace(max_cost=calm.make().unwrapped.simulation.lanes.max_cost.item())  # type: ignore[attr-defined]
+    n_steps = n_steps or 3 * plant_of(plant).max_steps
+    env = _nominal_env(plant, n_steps)
+    plant = plant_of(env)
+    params: dict[str, Any] = dict(plant.params)
+    sampled = SampledPlant(plant)
 
     def play(event: Any = (), **changes: Any) -> Trajectories:
-        env = calm.make(n_steps, **changes)
-        return record(model, DisturbanceWrapper(env, event) if event else env, n_episodes, seed, vec_normalize)
+        trial = frozen_copy(env)
+        for name, value in changes.items():
+            setattr(trial.unwrapped, name, value)
+        return record(model, DisturbanceWrapper(trial, event) if event else trial, n_episodes, seed, vec_normalize)
 
     baseline = play()
+    scored = scored_states(sampled, baseline.states[0, : baseline.lengths[0] + 1])
 
     def survives(trajectories: Trajectories) -> bool:
-        return bool((~trajectories.failed & (trajectories.survived != done_is_goal)).all())
+        if trajectories.failed.any() or (trajectories.survived == done_is_goal).any():
+            return False
+        return done_is_goal or not is_unsettled(trajectories, sampled, scored)
 
-    def margin(kind: str, name: str, unit: str, start: float, most: float, trials: Callable[[float], Any]) -> Margin:
-        if not survives(baseline):
+    healthy = survives(baseline)
+
+    def margin(
+        kind: str, name: str, unit: str, start: float, most: float, trials: Callable[[float], Any], own: float = 0.0
+    ) -> Margin:
+        """Search from `own`, which the plant already has, for up to `most` more."""
+        if not healthy:
             return Margin(kind, name, math.nan, unit, False)
-        largest = _largest(lambda size: all(map(survives, trials(size))), start, most, whole=kind == "delay")
-        return Margin(kind, name, largest, unit, bool(largest == most))
+        more = _largest(lambda size: all(map(survives, trials(own + size))), start, most, whole=kind == "delay")
+        return Margin(kind, name, own + more, unit, bool(more == most))
 
-    margins, n = [], plant.sizes
+    margins = []
+    n = plant.sizes
     if plant.asks_for("d") or not isinstance(plant.actions, int):
         for i, axis in enumerate(np.eye(n.disturbances)):
             size = 1.0 if plant.asks_for("d") else float(np.ptp(plant.action_bounds[:, i])) / 2
@@ -81,26 +96,48 @@ def survival_envelope(
                     return (play(event(n_steps // 4, sign * size * axis)) for sign in (1, -1))
 
                 margins.append(margin(kind, f"input {i}", "the input's units", size / 8, size * 1e6, pushed))
-    longest = min(MAX_DELAY, n_steps // 4)
-    margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda steps: [play(delay=int(steps))]))
-    spreads = np.nanstd(baseline.observations, axis=(0, 1))
-    for i, axis in enumerate(np.eye(n.measurements + n.errors)):
+    delay = float(limits("delay", plant.delay).max())
+    longest = min(MAX_DELAY - delay, n_steps // 4)
+    margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay=int(d))], delay))
+
+    simulation = env.unwrapped.simulation  # type: ignore[attr-defined]
+    noise = limits("sensor_noise", plant.sensor_noise, n.measurements + n.errors)[1]
+    visited = baseline.states[~np.isnan(baseline.states).any(axis=2)]
+    readings = [sampled.observe(x) for x in visited[:: 1 + len(visited) // 500]]  # In the plant's units, unwrapped.
+    for i in np.flatnonzero(np.append(np.ones(n.measurements), simulation.own_sensors)).tolist():
+        spread = float(np.std(readings, axis=0)[i]) or 1e-3
+
+        def noisy(std: float, i: int = i) -> Any:
+            return [play(sensor_noise=np.where(np.arange(len(noise)) == i, std, noise))]
+
         name = plant.observation_names[i]
-
-        def noisy(std: float, axis: np.ndarray = axis) -> Any:
-            return [play(sensor_noise=std * axis)]
-
-        margins.append(
-            margin("sensor noise", name, "standard deviation", spreads[i] or 1e-3, 1e4 * (spreads[i] or 1e-3), noisy)
-        )
-    for name in _physical_params(calm):
+        margins.append(margin("sensor noise", name, "standard deviation", spread, 1e4 * spread, noisy, float(noise[i])))
+    for name in _physical_params(plant):
         for sign, kind, most in ((-1, "parameter low", 0.95), (1, "parameter high", 10.0)):
 
             def wrong(share: float, name: str = name, sign: int = sign) -> Any:
-                return [play(**{name: params[name] * (1 + sign * share)})]
+                factor = 1 + sign * share
+                # The plant may be faster by this factor. The tasks' own Euler steps are part of their definition.
+                finer = math.ceil(max(factor, 1 / factor)) if plant.dynamics and plant.integrator == "rk4" else 1
+                return [play(substeps=finer * (plant.substeps or 1), **{name: params[name] * factor})]
 
             margins.append(margin(kind, name, "share of nominal", 0.1, most, wrong))
     return margins
+
+
+def _nominal_env(source: Plant | gym.Env, n_steps: int) -> gym.Env:
+    """A copy with nominal parameters and episodes of this length."""
+    env = source.make() if isinstance(source, Plant) else frozen_copy(source)
+    base: Any = env.unwrapped
+    lanes = base.simulation.lanes
+    # Held at the values in use, so that no trial has to find them again.
+    settings = {"substeps": int(lanes.substeps[0]), "max_cost": lanes.max_cost.item()}
+    settings |= {name: nominal(name, value).item() for name, value in base.plant.params.items()}
+    base.simulation.configure(base.plant.replace(**settings))
+    for wrapper in wrappers_of(env):
+        if full_name(type(wrapper)) in TIME_LIMITS:
+            wrapper._max_episode_steps = n_steps
+    return gym.wrappers.TimeLimit(env, n_steps)
 
 
 def _physical_params(plant: Plant) -> list[str]:
@@ -121,7 +158,8 @@ def _physical_params(plant: Plant) -> list[str]:
 
 def _largest(survives: Callable[[float], bool], start: float, most: float, whole: bool) -> float:
     """Double until the first failure, then bisect."""
-    good, bad = 0.0, start
+    good = 0.0
+    bad = min(start, most)
     while survives(bad):
         if bad >= most:
             return float(most)

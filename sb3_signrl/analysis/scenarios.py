@@ -70,23 +70,30 @@ def summarize(trajectories: Trajectories, env: gym.Env) -> dict[str, Any]:
         "mean_length": float(trajectories.lengths.mean()),
         "completion_rate": float(trajectories.survived.mean()),
     }
-    if isinstance(env.action_space, gym.spaces.Box):
-        report |= metrics.effort(trajectories, env.action_space.low.ravel(), env.action_space.high.ravel())
     base = env.unwrapped
-    if isinstance(base, PlantEnv) and (errors := _errors(trajectories, base)):
-        report["log10_xi"] = math.log10(metrics.xi(list(errors.values())) or 1e-300)
+    if isinstance(space := env.action_space, gym.spaces.Box):
+        # The cart-pole balances with no force, even in an episode that is too short to show it.
+        about_zero = isinstance(base, ContinuousCartPoleEnv)
+        report |= metrics.effort(trajectories, space.low.ravel(), space.high.ravel(), about_zero)
+    if isinstance(base, PlantEnv) and (signals := _signals(trajectories, base)):
+        report["log10_xi"] = math.log10(metrics.xi([error for error, _ in signals.values()]) or 1e-300)
         report["signals"] = {
-            name: {
-                "amse": float(metrics.mean_squares(error).mean()),
-                **metrics.step_response(error, base.plant.sample_time),
-            }
-            for name, error in errors.items()
+            name: {"amse": float(metrics.mean_squares(error).mean()), **response}
+            for name, (error, response) in signals.items()
         }
     return report
 
 
-def _errors(trajectories: Trajectories, env: PlantEnv) -> dict[str, np.ndarray]:
+def _signals(trajectories: Trajectories, env: PlantEnv) -> dict[str, tuple[np.ndarray, dict[str, float]]]:
+    """Each signal's true error, and the measures of its response."""
+    dt = env.plant.sample_time
     if isinstance(env, ContinuousCartPoleEnv):
-        return {"x": trajectories.states[..., 0], "theta": trajectories.states[..., 2]}
-    n = env.plant.sizes
-    return {f"error{i}": trajectories.observations[..., n.measurements + i] for i in range(n.errors)}
+        errors = {"x": trajectories.states[..., 0], "theta": trajectories.states[..., 2]}
+        return {name: (error, metrics.step_response(error, dt)) for name, error in errors.items()}
+    signals = {}
+    for i in range(env.plant.sizes.errors):
+        outputs = trajectories.outputs[..., i]
+        references = trajectories.references[..., i]
+        response = metrics.set_point_response(outputs, references, trajectories.disturbances, dt)
+        signals[f"error{i}"] = (references - outputs, response)
+    return signals

@@ -1,0 +1,108 @@
+"""The nominal plant as functions of z, which is its state and then its integrals."""
+
+import numpy as np
+
+from signrl_envs import Plant
+from signrl_envs.ranges import limits, nominal
+from signrl_envs.simulation import Simulation
+
+
+class SampledPlant:
+    """One sample at t = 0, without noise, disturbance or delay."""
+
+    def __init__(self, plant: Plant) -> None:
+        self.plant = plant
+        self.n = plant.sizes
+        quiet = plant.replace(delay=0, sensor_noise=0.0, max_cost=1e30)
+        self._limited = Simulation(quiet, compiled=False)
+        self._unlimited = Simulation(quiet.replace(failed=None, done=None), compiled=False)
+        for simulation in (self._limited, self._unlimited):
+            simulation.lanes.process_noise[:] = 0.0
+            simulation.advance(lane=0)
+        self.reference = self._unlimited.lanes.reference[:, 0].copy()
+        self.integral_limits = self._unlimited.lanes.integral_limit
+        self.centre = np.append(nominal("start", plant.start), np.zeros(self.n.integrals))
+        # Off centre, as an unstable loop may balance exactly on it.
+        self.start = np.append((0.25, 0.75) @ limits("start", plant.start), np.zeros(self.n.integrals))
+        self.periods = np.array([self._period(i) for i in range(self.n.states)] + [0.0] * self.n.integrals)
+
+    def observe(self, z: np.ndarray) -> np.ndarray:
+        lanes = self._unlimited.lanes
+        lanes.start_range[:] = z[: self.n.states]
+        self._unlimited.advance(lane=0)
+        return np.concatenate([lanes.observation[: self.n.measurements + self.n.errors, 0], z[self.n.states :]])
+
+    def errors(self, z: np.ndarray) -> np.ndarray:
+        return self.observe(z)[self.n.measurements :][: self.n.errors]
+
+    def step(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """The next z, whether or not the episode would end."""
+        return self._advance(self._unlimited, z, u)
+
+    def play(self, z: np.ndarray, u: np.ndarray) -> np.ndarray | None:
+        """The next z, or None if the episode ends."""
+        z = self._advance(self._limited, z, u)
+        return z if self._limited.lanes.alive[0] else None
+
+    def cost(self, z: np.ndarray, u: np.ndarray) -> float:
+        self.step(z, u)
+        return -float(self._unlimited.lanes.reward[0])
+
+    def difference(self, z: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """z - other, with wrapped states taken the short way round."""
+        turns = np.round((z - other) / np.where(self.periods > 0, self.periods, np.inf))
+        return z - other - turns * self.periods
+
+    def scale(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """How far a push of a tenth of each action's range moves each entry of z. It follows the plant's units."""
+        low, high = self.plant.action_bounds
+        pushes = np.diag(np.where(u > (low + high) / 2, -0.1, 0.1) * (high - low))
+        ends = np.array([z] * (1 + len(u)))
+        scale = np.zeros(len(z))
+        for step in range(max(10, len(z))):
+            ends = np.array([self.step(end, action) for end, action in zip(ends, [u, *(u + pushes)], strict=True)])
+            moved = np.abs(self.difference(ends[1:], ends[0])).max(axis=0)
+            scale = np.fmax(scale, moved * ((step < 10) | (scale == 0)))
+        scale = np.maximum(scale, 1e-3 * np.abs(z))
+        # What no action moves has no scale of its own.
+        return np.where(scale > 1e-12 * scale.max(), scale, 1.0)
+
+    def _advance(self, simulation: Simulation, z: np.ndarray, u: np.ndarray) -> np.ndarray:
+        lanes = simulation.lanes
+        lanes.state[:, 0] = z[: self.n.states]
+        lanes.integral[:, 0] = z[self.n.states :]
+        lanes.action[:, 0] = u
+        lanes.applied[:, 0] = u
+        lanes.alive[0] = 1.0
+        for field in (lanes.total, lanes.step, lanes.failed):
+            field[0] = 0.0
+        simulation.advance()
+        return np.concatenate([lanes.state[:, 0], lanes.integral[:, 0]])
+
+    def _period(self, i: int) -> float:
+        """The length after which a state wraps, in `constrain` or in `step`; or 0."""
+        if not (self.plant.constrain or self.plant.step):
+            return 0.0
+        u = self.plant.action_bounds.mean(axis=0)
+        axis = np.eye(len(self.start))[i]
+
+        def after(shift: float) -> float:
+            return float(self.step(self.start + shift * axis, u)[i])
+
+        near = 0.0
+        for far in 2.0 ** np.arange(-10, 24):
+            if after(far) < after(near):
+                break
+            near = far
+        else:
+            return 0.0
+        for _ in range(45):
+            middle = (near + far) / 2
+            if after(middle) < after(near):
+                far = middle
+            else:
+                near = middle
+        jump = after(near) - after(far)
+        beyond = far + jump / 4
+        repeats = abs(after(beyond) - after(beyond - jump)) < 1e-6 * jump
+        return jump if jump > 1e-6 and repeats else 0.0

@@ -1,0 +1,97 @@
+"""Tells a loop that rings or runs away from one that is only noisy, quantised or following its reference."""
+
+import numpy as np
+
+from sb3_signrl.analysis.metrics import load_changes
+from sb3_signrl.analysis.sampled import SampledPlant
+from sb3_signrl.analysis.trajectories import Trajectories
+
+_SHORTEST = 32  # Fewer steps show no trend.
+_VISIBLE = 0.05  # Motion below this share of a signal's range over the episode is ignored.
+
+
+def scored_states(plant: SampledPlant, states: np.ndarray) -> np.ndarray:
+    """Which states the cost depends on. Any other may be meant to keep moving, as a rotor's angle is."""
+    u = plant.plant.action_bounds.mean(axis=0)
+    scored = np.zeros(plant.n.states, bool)
+    for x in states[[0, len(states) // 2, -1]]:
+        z = np.append(x, np.zeros(plant.n.integrals))
+        shifts = np.diag(0.37 * (1 + np.abs(z)))[: len(x)]
+        scored |= [plant.cost(z + shift, u) != plant.cost(z, u) for shift in shifts]
+    return scored if scored.any() else ~scored
+
+
+def is_unsettled(played: Trajectories, plant: SampledPlant, scored: np.ndarray) -> bool:
+    """Whether episodes that all reached their time limit ring or run away in their second half."""
+    if played.lengths.min() < _SHORTEST:
+        return False
+    states = played.states.copy()
+    for i in np.flatnonzero(plant.periods):
+        states[..., i] = np.unwrap(states[..., i], period=plant.periods[i])
+    errors = played.references - played.outputs
+    driven = any("t" in plant.plant.arguments(role) for role in ("dynamics", "step") if role in plant.plant.functions)
+    ringing = []
+    for k, reference in enumerate(played.references):
+        half = slice(len(reference) // 2, None)
+        travel = np.ptp(reference[half], axis=0)
+        watched = errors[k] if travel.any() else np.hstack([errors[k], states[k][:, scored]])
+        if _explodes(states[k]) or _drifts(watched, travel if travel.any() else 0.0):
+            return True
+        action_span = np.ptp(played.actions[k][half], axis=0)
+        wide = (action_span > np.ptp(plant.plant.action_bounds, axis=0) / 2).any()
+        # Small cycles are to be expected of a quantiser and of equations that depend on time.
+        excused = not wide and (driven or _hunts(played.observations[k]))
+        turns = max([_swings(column) for column in reference[half].T], default=0)
+        turns += int((load_changes(played.disturbances[k]) >= half.start).sum())
+        signals = np.hstack([watched[1:], played.actions[k]]) if wide else watched
+        ringing.append(not excused and any(_rings(signal, turns) for signal in signals.T))
+    # A relay always cycles. And noise can make an episode or two look periodic.
+    return not isinstance(plant.plant.actions, int) and sum(ringing) > len(ringing) / 4
+
+
+def _drifts(signals: np.ndarray, allowance: np.ndarray | float) -> bool:
+    """Whether any of signals[step][entry] moves away without slowing, further than `allowance`."""
+    parts = np.array_split(signals[len(signals) // 2 :], 4)
+    sizes = np.abs([part.mean(axis=0) for part in parts])
+    growth = np.diff(sizes, axis=0)
+    steady = (growth > 0.5 * np.std(parts[-1], axis=0)).all(axis=0) & (growth[1:] > 0.9 * growth[:-1]).all(axis=0)
+    far = growth.sum(axis=0) > np.maximum(2 * _VISIBLE * np.ptp(signals, axis=0), allowance / 2)
+    return bool((steady & far & (growth.sum(axis=0) > 1e-5 * sizes[-1])).any())
+
+
+def _explodes(states: np.ndarray) -> bool:
+    """Whether any state's range grows from each quarter of the episode to the next, to ten times that of the second."""
+    _, second, third, last = (np.ptp(part, axis=0) for part in np.array_split(states, 4))
+    return bool(((second > 0) & (third > 2 * second) & (last > 2 * third) & (last > 10 * second)).any())
+
+
+def _rings(signal: np.ndarray, turns: int) -> bool:
+    """Whether the second half holds an oscillation that lasts, is not noise, and outpaces its inputs' `turns`."""
+    late = signal[len(signal) // 2 :]
+    third, last = (np.ptp(part) for part in np.array_split(late, 2))
+    if last <= max(_VISIBLE * np.ptp(signal), 1e-5 * np.abs(late).max()) or last < 0.8 * third:
+        return False
+    if _swings(late) < 3 + 4 * turns:
+        return False
+    # Noise forgets its phase, and a cycle does not.
+    late = late - late.mean()
+    lags = np.arange(len(late) // 4, 2 * len(late) // 3)
+    products = np.correlate(late, late, "full")[len(late) - 1 + lags]
+    energy = np.cumsum(late**2)
+    repeats = (products > 0.8 * np.sqrt(energy[-1 - lags] * (energy[-1] - energy[lags - 1]))).any()
+    return bool(repeats or (not turns and last > 2 * np.ptp(signal[: len(signal) // 2])))
+
+
+def _swings(signal: np.ndarray) -> int:
+    """How often a signal passes between the top third and the bottom third of its range."""
+    centred = signal - (signal.max() + signal.min()) / 2
+    return int(np.count_nonzero(np.diff(np.sign(centred[np.abs(centred) > np.ptp(signal) / 6]))))
+
+
+def _hunts(observations: np.ndarray) -> bool:
+    """Whether a measurement spends the second half between a few neighbouring counts."""
+    for signal in observations.T:
+        span = np.ptp(signal[len(signal) // 2 :])
+        if span and span < 4.5 * np.diff(np.unique(signal)).min():
+            return True
+    return False
