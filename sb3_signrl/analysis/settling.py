@@ -42,9 +42,12 @@ def is_unsettled(played: Trajectories, plant: SampledPlant, scored: np.ndarray) 
         # Small cycles are to be expected of a quantiser and of equations that depend on time.
         excused = not wide and (driven or _hunts(played.observations[k]))
         turns = max([_swings(column) for column in reference[half].T], default=0)
-        turns += int((load_changes(played.disturbances[k]) >= half.start).sum())
+        loads = [step for step in load_changes(played.disturbances[k]) if step >= half.start]
         signals = np.hstack([watched[1:], played.actions[k]]) if wide else watched
-        ringing.append(not excused and any(_rings(signal, turns) for signal in signals.T))
+        # A late load breaks the rhythm, so the time before it is judged as well.
+        stops = {len(signals), *loads[:1]}
+        rings = any(_rings(signal[:stop], turns + len(loads)) for signal in signals.T for stop in stops)
+        ringing.append(rings and not excused)
     # A relay always cycles. And noise can make an episode or two look periodic.
     return not isinstance(plant.plant.actions, int) and sum(ringing) > len(ringing) / 4
 
