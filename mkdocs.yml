@@ -7,6 +7,7 @@ nav:
   - algorithm.md
   - envs.md
   - plants.md
+  - compiling.md
   - checking.md
   - scaling.md
   - export.md

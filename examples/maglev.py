@@ -23,6 +23,7 @@ plant = Plant(
     params={"mass": 0.05, "magnet": 7.66e-5, "resistance": 10.0, "inductance": 0.1},
     start=[Uniform(0.009, 0.011), 0.0, 0.8],
     actions=[(0.0, 24.0)],  # V
+    initial_action=8.0,  # It holds the ball until the first command arrives.
     dt=0.002,
     state_names=("gap", "velocity", "current"),
 )

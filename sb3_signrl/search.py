@@ -136,6 +136,11 @@ class Search:
                 means = np.sort(returns, axis=1)[:, :tail].mean(axis=1)
         return np.where(sound, means, -np.inf)
 
+    def played_by_policy(self, trial: Trial, episodes: Episodes) -> np.ndarray:
+        """Which episodes were the champion's, or where there is none the best particle's."""
+        n = len(trial.controllers.weights)
+        return trial.which == (n + CHAMPION if self._contest else self.scores(trial, episodes).argmax())
+
     def tell(self, before: SearchState, trial: Trial, episodes: Episodes) -> tuple[SearchState, bool]:
         """The next state, and whether these episodes were a generation rather than a survey."""
         scores, steps = self.scores(trial, episodes), int(episodes.lengths.sum())

@@ -25,6 +25,7 @@ from sb3_signrl.budget import Budget
 from sb3_signrl.checks import check_choice, check_number
 from sb3_signrl.clock import Clock, own_callback
 from sb3_signrl.contest import CHAMPION
+from sb3_signrl.endings import Endings
 from sb3_signrl.imitation import imitate
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
@@ -222,11 +223,16 @@ class SIGNRL(BaseAlgorithm):
             self._last_obs = None  # Every episode starts with a reset, so there is nothing to carry on from.
             self.env_info = rollout.identify(self.env)
             self.needs_vec_normalize = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
+            endings = Endings()
             self._clock = clock = Clock(self, callback)
             callback.on_training_start(locals(), globals())
             try:
-                with self._open_backend(callback, clock, budget) as backend, contextlib.suppress(Stop):
-                    self._train(search, backend, callback, clock, budget)
+                with self._open_backend(callback, clock, budget) as backend:
+                    with contextlib.suppress(Stop):
+                        self._train(search, backend, callback, clock, budget, endings)
+                    backend.confirm(self.search_state.contest.champion)
+                if "inputs" not in self.env_info:  # A plant charges for crashing.
+                    endings.warn_if_early()
                 clock.record_episodes()
                 if self._latest:
                     self.dump_logs()
@@ -238,7 +244,9 @@ class SIGNRL(BaseAlgorithm):
         callback.on_training_end()
         return self
 
-    def _train(self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget) -> None:
+    def _train(
+        self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget, endings: Endings
+    ) -> None:
         surveyed = False
         while surveyed or budget.fraction() < 1:  # However small the budget, a survey alone trains nothing.
             self._follow_policy(search)
@@ -252,6 +260,10 @@ class SIGNRL(BaseAlgorithm):
             surveyed = not generations
             self._commit(following, generations)
             backend.commit(episodes)
+            if episodes.infos:
+                endings.watch(
+                    episodes, None if state.scouting or surveyed else search.played_by_policy(trial, episodes)
+                )
 
             if budget.steps == 0:
                 budget.warn_if_short(episodes.lengths.mean() * self.n_particles * search.n_episodes(following))

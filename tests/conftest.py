@@ -1,6 +1,7 @@
 import os
 
 import gymnasium as gym
+import hypothesis
 import pytest
 import torch
 
@@ -9,6 +10,15 @@ from sb3_signrl import SIGNRL
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads this when it is imported.
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 torch.set_num_threads(1)
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=20,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)

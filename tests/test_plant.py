@@ -17,7 +17,6 @@ from sb3_signrl.analysis import record
 A, B = np.array([[0, 1], [-4, 0]]), np.array([[0.0], [1.0]])
 SETTINGS = types.SimpleNamespace(bonus=0.0)
 PRICE = [1.0]
-EXPONENT = -1
 
 
 def spring(**changes):
@@ -121,10 +120,6 @@ def test_edits_never_run_stale_code(monkeypatch):
     assert cost_of_an_episode() == 40_000
 
 
-def rare_power(x):
-    return 2**EXPONENT if x[0] > 1e6 else 1.0
-
-
 def looks_up(x):
     prices = {"low": 1.0, 2: object()}
     return prices["low"]
@@ -133,11 +128,9 @@ def looks_up(x):
 @pytest.mark.parametrize(
     ("cost", "message"),
     [
-        (rare_power, r"return 2\*\*EXPONENT(.|\n)*negative power"),
         (lambda: np.random.rand(), r"np.random.rand\(\)(.|\n)*noise `w`"),
         (lambda: random.random(), "noise `w`"),
         (looks_up, r"test_plant.py\", line \d+\n +prices = "),
-        (lambda x: float(2**62 * len(x) * 4 > 0), "another value for the reward"),
     ],
 )
 def test_what_would_differ_is_refused_with_a_way_on(cost, message):

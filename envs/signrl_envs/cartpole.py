@@ -57,6 +57,7 @@ CART_POLE = Plant(
     actions=[(-20.0, 20.0)],
     dt=0.02,
     integrator="euler",
+    substeps=1,
     velocities=(1, 3),
     max_cost=1e9,
     positive=("masscart", "masspole", "length", "x_limit", "theta_limit", "theta_max", "x_max"),

@@ -9,6 +9,7 @@ import numpy as np
 
 from signrl_envs.compiler import is_built_in
 from signrl_envs.plant import ENV_SETTINGS, Plant
+from signrl_envs.probing import Watcher
 from signrl_envs.ranges import limits
 from signrl_envs.simulation import Simulation
 
@@ -37,6 +38,7 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
         self.metadata = {**self.metadata, "render_fps": min(max(round(1 / plant.sample_time), 10), 100)}
         self._episode = _Episode(self.simulation)
         self._window: Any = None
+        self._watcher = None if is_built_in(plant) else Watcher(plant)
         self.edits: dict[str, Any] = {}  # Settings changed since it was made.
 
     @property
@@ -80,6 +82,7 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         """Start an episode, from `options["state"]` if that is given."""
         super().reset(seed=seed)
+        self._follow_edits()
         lanes = self.simulation.lanes
         lanes.seed[0] = self.np_random.integers(2**63) if seed is None else seed % 2**63
         usual = lanes.start_range.copy()
@@ -89,10 +92,15 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
             self.simulation.advance(lane=0)
         finally:
             lanes.start_range[:] = usual
-        lanes.applied[:] = lanes.felt[:] = 0
+        lanes.felt[:] = 0
         if self.render_mode == "human":
             self.render()
         return self._episode.observation.astype(np.float32), {}
+
+    def _follow_edits(self) -> None:
+        """An edited global may change the substeps that are needed, or the size of the costs."""
+        if self._watcher and self._watcher.has_changed():
+            self.simulation.configure(self.plant)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         episode = self._episode

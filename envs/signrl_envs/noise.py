@@ -14,7 +14,7 @@ from signrl_envs.jit import inline, jit
 from signrl_envs.trig import cos
 
 # Each use of noise has its own range of channels.
-START, PARAMETER, REFERENCE, DELAY, SENSOR, PROCESS, DISTURBANCE = (k << 24 for k in range(7))
+START, PARAMETER, REFERENCE, DELAY, SENSOR, PROCESS, DISTURBANCE, INITIAL_ACTION = (k << 24 for k in range(8))
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

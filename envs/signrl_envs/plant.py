@@ -6,7 +6,7 @@ import keyword
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from signrl_envs.interpreter import interpreted
 from signrl_envs.ranges import Uniform, Value, Values, check_count, is_finite, limits, nominal
 
 type Function = Callable[..., Any]
@@ -22,8 +23,8 @@ ARGUMENTS = {
     "dynamics": ("x", "u", "p", "t", "d", "w"),
     "step": ("x", "u", "p", "t", "d", "w"),
     "constrain": ("x", "p"),
-    "cost": ("x", "u", "p", "t", "r", "x_next"),
-    "reward": ("x", "u", "p", "t", "r", "x_next"),
+    "cost": ("x", "u", "p", "t", "r", "x_next", "u_prev"),
+    "reward": ("x", "u", "p", "t", "r", "x_next", "u_prev"),
     "failed": ("x", "p", "t", "r"),
     "done": ("x", "p", "t", "r"),
     "observe": ("x", "p", "t", "r"),
@@ -32,11 +33,17 @@ ARGUMENTS = {
 }
 """The arguments that each of a plant's functions may ask for."""
 
-INTEGRATORS = ("euler", "semi-implicit", "rk4")
+INTEGRATORS = ("euler", "semi-implicit", "rk4", "rk4-free")
 MAX_DELAY = 255
 MAX_STATES = 200
-ENV_SETTINGS = ("start", "reference", "delay", "sensor_noise", "dt", "substeps", "max_cost")
+LARGEST_STATE = 1e30  # Beyond this a plant has diverged: observations must fit in float32.
+ENV_SETTINGS = ("start", "reference", "delay", "initial_action", "sensor_noise", "dt", "substeps", "max_cost")
 """What may be changed on a live env, beside the parameters."""
+
+
+@cache
+def _params_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Params", names)
 
 
 class Sizes(NamedTuple):
@@ -61,17 +68,17 @@ class Plant:
 
     Each function asks for what it needs by the names of its arguments: the state `x`, the action `u`,
     the parameters `p` (as in `p.mass`), the time `t`, the reference `r`, the disturbance `d`, standard
-    normal noise `w` and the next state `x_next`. All but `p` and `t` are NumPy arrays.
+    normal noise `w`, the next state `x_next` and the previous action `u_prev`. All but `p` and `t` are NumPy arrays.
 
     :param start: The first state. Any entry may be a `Uniform`.
     :param actions: The (low, high) of each input, or a number of choices, of which `u[0]` is the index.
     :param dynamics: Returns dx/dt, from any of x, u, p, t, d, w. Give this or `step`.
     :param step: Returns the next state, from any of x, u, p, t, d, w.
-    :param constrain: Returns the state after hard stops or wrapping, from x and p. Follows each substep.
-    :param cost: The cost of one step, from any of x, u, p, t, r, x_next. Give this or `reward`.
+    :param constrain: Returns the state after hard stops or wrapping, from x and p. It holds within a sample too.
+    :param cost: The cost of one step, from any of x, u, p, t, r, x_next, u_prev. Give this or `reward`.
     :param reward: The reward of one step, from the same arguments.
     :param failed: True where the plant has crashed, from any of x, p, t, r.
-        The episode ends, and scores below every episode that did not fail.
+        It is also tested between samples. The episode ends, and scores below every episode that did not fail.
     :param done: True where the task is over. The episode ends with no penalty.
     :param observe: What the controller measures, from any of x, p, t, r. The whole state by default.
     :param output: The signals that should follow `reference`, from x and p.
@@ -81,17 +88,19 @@ class Plant:
     :param params: Named numbers or `Uniform` ranges.
     :param positive: The parameters for which a value of 0 or less is a mistake.
     :param dt: The controller's sample time. Required with `dynamics`.
-    :param integrator: "rk4", "euler" or "semi-implicit".
-    :param substeps: Integration steps per sample.
+    :param integrator: "rk4", "euler", "semi-implicit", or "rk4-free", whose inner stages ignore `constrain`.
+    :param substeps: Integration steps per sample. By default, as many as accuracy needs.
     :param velocities: The indices of the states that "semi-implicit" updates first.
     :param max_steps: The length of an episode.
     :param delay: Whole samples from a command to its effect, or a `Uniform` range of them.
+    :param initial_action: The input before the start, which fills the delay. By default the one nearest 0.
     :param sensor_noise: Standard deviation of the noise on each measurement, then on each error.
+        An error whose output is measured shares that sensor, and its noise.
     :param n_disturbances: The length of `d`; by default that of `u`.
         If the equations do not ask for `d`, disturbances add to `u`.
     :param n_noises: The length of `w`.
-    :param max_cost: A step that costs more has diverged, which is a failure. Also sets the size of the
-        penalty. By default, 100 times the largest cost seen under random actions.
+    :param max_cost: A step that costs more is a failure. Also sets the size of the penalty.
+        By default only a run-away fails on its cost.
     :param observation_bounds: The (low, high) of each observation, for the observation space.
     :param state_names: Labels for plots and tables.
     :param draw: Returns an RGB picture from x, u, d and p. The default shows the values.
@@ -114,10 +123,11 @@ class Plant:
     positive: Sequence[str] = ()
     dt: float | None = None
     integrator: str = "rk4"
-    substeps: int = 1
+    substeps: int | None = None
     velocities: Sequence[int] = ()
     max_steps: int = 200
     delay: int | Uniform = 0
+    initial_action: Values | None = None
     sensor_noise: Values = 0.0
     n_disturbances: int | None = None
     n_noises: int = 1
@@ -186,7 +196,32 @@ class Plant:
 
     def nominal_params(self) -> Any:
         """`p`, with every range at its middle."""
-        return namedtuple("Params", self.params)(*nominal("params", list(self.params.values())).tolist())
+        return self.params_type(*nominal("params", list(self.params.values())).tolist())
+
+    @property
+    def params_type(self) -> Any:
+        return _params_type(tuple(self.params))
+
+    @property
+    def initial_action_range(self) -> np.ndarray:
+        """Two rows: the lowest and the highest value of each input before the start."""
+        low, high = self.action_bounds
+        if self.initial_action is None:
+            return np.clip(np.zeros((2, len(low))), low, high)
+        ends = limits("initial_action", self.initial_action, len(low))
+        single = ends.astype(np.float32)  # As the bounds are.
+        is_choice = not isinstance(self.actions, int) or ends[0, 0] == ends[1, 0] == round(ends[0, 0])
+        if (single < low).any() or (single > high).any() or not is_choice:
+            raise ValueError(f"`initial_action` is {self.initial_action!r}. Give an action within {self.actions!r}.")
+        return ends
+
+    @property
+    def noise_levels(self) -> np.ndarray:
+        """`sensor_noise` for each measurement and each error. A list may leave the errors out."""
+        n = self.sizes
+        if np.ndim(self.sensor_noise) == 1 and np.size(self.sensor_noise) == n.measurements:
+            return np.append(limits("sensor_noise", self.sensor_noise)[1], np.zeros(n.errors))
+        return limits("sensor_noise", self.sensor_noise, n.measurements + n.errors)[1]
 
     @cached_property
     def action_bounds(self) -> np.ndarray:
@@ -219,16 +254,17 @@ class Plant:
     @cached_property
     def sizes(self) -> Sizes:
         """The length of each signal, found by calling each function once."""
-        x, u = nominal("start", self.start), self.action_bounds.mean(axis=0)
+        x = nominal("start", self.start)
+        u = self.action_bounds[0] if isinstance(self.actions, int) else self.action_bounds.mean(axis=0)
         own_input = self.asks_for("d") and self.n_disturbances is not None
-        values: dict[str, Any] = {"x": x, "x_next": x, "u": u, "p": self.nominal_params(), "t": 0.0}
+        values: dict[str, Any] = {"x": x, "x_next": x, "u": u, "u_prev": u, "p": self.nominal_params(), "t": 0.0}
         values["d"] = np.zeros(self.n_disturbances if own_input else len(u))
         values["w"] = np.zeros(self.n_noises if self.asks_for("w") else 0)
 
         def call(role: str, size: int | None = None) -> np.ndarray:
             arguments = {name: values[name] if name in "pt" else values[name].copy() for name in self.arguments(role)}
             with np.errstate(all="ignore"):
-                result = self.functions[role](**arguments)
+                result = interpreted(self.functions[role], role)(**arguments)
             if result is None or np.asarray(result).dtype.kind not in "biuf" or size not in (None, np.size(result)):
                 raise ValueError(f"`{role}` returned {result!r}. It must return {size or 'one or more'} number(s).")
             return np.ravel(result).astype(float)
@@ -271,17 +307,18 @@ class Plant:
                 )
             if name in self.positive and limits(name, value).min() <= 0:
                 raise ValueError(f"Parameter `{name}` is {value!r}. Give a positive number.")
-        for name in ("substeps", "max_steps", "n_noises"):
+        for name in ("max_steps", "n_noises"):
             check_count(name, getattr(self, name))
-        if self.n_disturbances is not None:
-            check_count("n_disturbances", self.n_disturbances)
+        for name in ("substeps", "n_disturbances"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         for name, number, required in (("dt", self.dt, self.dynamics), ("max_cost", self.max_cost, False)):
             if (required or number is not None) and not (number and is_finite(number) and number > 0):
                 raise ValueError(f"`{name}` is {number!r}. Give a positive number.")
         if self.integrator not in INTEGRATORS:
             raise ValueError(f"`integrator` is {self.integrator!r}. Choose from {INTEGRATORS}.")
-        if self.step and self.substeps != 1:
-            raise ValueError(f"`substeps` is {self.substeps}, but `step` is not integrated. Leave it at 1.")
+        if self.step and self.substeps not in (None, 1):
+            raise ValueError(f"`substeps` is {self.substeps}, but `step` is not integrated. Leave it out.")
         delay = limits("delay", self.delay, 1)
         if (delay % 1).any() or delay.min() < 0 or delay.max() > MAX_DELAY:
             raise ValueError(f"`delay` is {self.delay!r}. Give whole samples, from 0 to {MAX_DELAY}.")
@@ -297,7 +334,8 @@ class Plant:
             )
         if len(self.state_names) not in (0, states):
             raise ValueError(f"`start` has {states} entries, but the states are {self.state_names}. Give one for each.")
-        if limits("sensor_noise", self.sensor_noise, self.sizes.measurements + self.sizes.errors).min() < 0:
+        _ = self.initial_action_range
+        if self.noise_levels.min() < 0:
             raise ValueError(f"`sensor_noise` is {self.sensor_noise!r}. Give standard deviations, 0 or more.")
         if self.integral_limits is not None and (
             not self.output or limits("integral_limits", self.integral_limits, self.sizes.errors).min() <= 0

@@ -2,33 +2,19 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import encoding
-from sb3_signrl.checks import check_memory
 from sb3_signrl.lowering import NotLowerable, lower, statistics_of
-from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Unsuitable, describe
 from signrl_envs import PlantEnv, PlantError
 from signrl_envs.ranges import check_count
-
-
-class Trajectories(NamedTuple):
-    """Signals by episode, step and entry, NaN after an episode's end. States and observations include the start."""
-
-    states: np.ndarray  # A plant's true state, or else the same as the observations.
-    observations: np.ndarray  # As flat vectors.
-    actions: np.ndarray
-    disturbances: np.ndarray
-    returns: np.ndarray
-    lengths: np.ndarray
-    survived: np.ndarray  # Whether the episode ran into its time limit.
-    failed: np.ndarray  # Whether a plant's `failed` held, or it diverged.
 
 
 def predictor(model: Any, vec_normalize: VecNormalize | None = None) -> Callable[[Any], Any]:
@@ -71,27 +57,17 @@ def _record_compiled(model: Any, env: gym.Env, seeds: np.ndarray, vec_normalize:
     if scene.time_limit is None:
         raise Unsuitable("it has no time limit")
     network, controller = lower(model, vec_normalize)
-    n = scene.plant.sizes
-    columns = np.cumsum([n.states, network.n_inputs, n.actions, n.disturbances])
-    n_bytes = 24.0 * len(seeds) * scene.time_limit * columns[-1]
-    check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {scene.time_limit:,} steps", "Play fewer.")
-    trace = np.empty((len(seeds), scene.time_limit + 1, columns[-1] + 2))
-    backend = CompiledBackend(scene, network, Rules(horizon=scene.time_limit))
-    episodes = backend.run(controller, np.zeros(len(seeds), np.int64), seeds, trace)
-    lengths = episodes.lengths.astype(int)
-    alive, failed = trace[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
-    steps = np.arange(trace.shape[1])
-    trace[steps > lengths[:, None]] = trace[steps == lengths[:, None], columns[1] :] = np.nan
-    states, observations, actions, disturbances, _ = np.split(trace, columns, axis=2)
-    return Trajectories(
-        states, observations, actions[:, :-1], disturbances[:, :-1], episodes.totals, lengths, alive, failed
-    )
+    return CompiledBackend(scene, network, Rules(horizon=scene.time_limit)).trace(controller, seeds)
 
 
 def _record_stepped(predict: Callable[[Any], Any], env: gym.Env, seeds: np.ndarray, starts: Any) -> Trajectories:
-    def seen(observation: Any) -> tuple[np.ndarray, np.ndarray]:
+    def seen(observation: Any) -> tuple[np.ndarray, ...]:
+        """The state, the observation, the outputs and the references."""
         flat = encoding.encode(env.observation_space, observation)[0]
-        return env.unwrapped.state.copy() if isinstance(env.unwrapped, PlantEnv) else flat, flat
+        if not isinstance(env.unwrapped, PlantEnv):
+            return flat, flat, np.empty(0), np.empty(0)
+        lanes = env.unwrapped.simulation.lanes
+        return lanes.state[:, 0].copy(), flat, lanes.output[:, 0].copy(), lanes.reference[:, 0].copy()
 
     signals, outcomes, rules = [], [], Rules()
     for k, seed in enumerate(seeds.tolist()):
@@ -112,7 +88,8 @@ def _record_stepped(predict: Callable[[Any], Any], env: gym.Env, seeds: np.ndarr
             )
         signals.append((*zip(*states, strict=True), actions, disturbances))
         outcomes.append((total, len(actions), not terminated, info.get("failed", False)))
-    return Trajectories(*map(_padded, zip(*signals, strict=True)), *map(np.array, zip(*outcomes, strict=True)))
+    true, observed, outputs, references, *inputs = map(_padded, zip(*signals, strict=True))
+    return Trajectories(true, observed, *inputs, *map(np.array, zip(*outcomes, strict=True)), outputs, references)  # type: ignore[call-arg]
 
 
 def _padded(episodes: Any) -> np.ndarray:

@@ -24,6 +24,7 @@ class Description:
     input_names: list[str]
     dt: float | None
     integral_limits: list[float]  # The last inputs are these integrals, and the ones before them their errors.
+    directions: np.ndarray  # For each integral, the sign of each action's effect on its output.
 
     @classmethod
     def of(cls, model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Description:
@@ -52,7 +53,8 @@ class Description:
             info.get("id", "an unnamed env"),
             names,
             info.get("dt"),
-            info.get("integral_limits", []),
+            limits := info.get("integral_limits", []),
+            np.array(info.get("directions") or np.zeros((len(limits), len(network.architecture.low)))),
         )
 
     def layers(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -54,10 +54,9 @@ def render(description: Description, prefix: str) -> dict[str, bytes]:
     if n_integrals:
         g = _Graph()
         _step(g, description)
-        inputs = {"measurement": n_inputs - n_integrals, "state": n_integrals + 1}
-        files[f"{prefix}_step.onnx"] = _serialise(
-            g, description, inputs, {"action": n_actions, "next_state": n_integrals + 1}
-        )
+        n_state = 2 * n_integrals + n_actions
+        inputs = {"measurement": n_inputs - n_integrals, "state": n_state}
+        files[f"{prefix}_step.onnx"] = _serialise(g, description, inputs, {"action": n_actions, "next_state": n_state})
     return files
 
 
@@ -85,20 +84,29 @@ def _sound(g: _Graph, values: str) -> str:
 
 
 def _step(g: _Graph, description: Description) -> None:
-    """The state is the integrals, then 1 if every action was saturated. It starts as zeros."""
-    net, limits = description.network.architecture, np.array(description.integral_limits)
-    n, end = len(limits), int(net.sizes[0])
-    before, saturated = g("Slice", "state", [0], [n], [1]), g("Slice", "state", [n], [n + 1], [1])
-    change = g("Mul", g("Slice", "measurement", [-n], [end], [1]), float(description.dt or 1))
-    after = g.clamp(g("Add", before, change), -limits, limits)
-    held = g("And", g("Greater", saturated, 0.5), g("Greater", g("Abs", after), g("Abs", before)))
+    """As the C does it. The state is the integrals, their rounding, and the side of each action. It starts as zeros."""
+    net = description.network.architecture
+    limits = np.array(description.integral_limits)
+    n = len(limits)
+    before = g("Slice", "state", [0], [n], [1])
+    lost = g("Slice", "state", [n], [2 * n], [1])
+    side = g("Unsqueeze", g("Slice", "state", [2 * n], [2 * n + len(net.low)], [1]), [1])
+    error = g("Slice", "measurement", [-n], [int(net.sizes[0])], [1])
+    change = g("Add", g("Mul", error, float(description.dt or 1)), lost)
+    total = g("Add", before, change)
+    after = g.clamp(total, -limits, limits)
+    rounding = g("Where", g("Less", g("Abs", total), limits), g("Sub", change, g("Sub", after, before)), 0.0)
+
+    push = g("Mul", g("Mul", side, description.directions), g("Unsqueeze", error, [2]))
+    free = g("ReduceMax", g.as_float(g("Or", g("Equal", side, 0.0), g("Less", push, 0.0))), axes=[2], keepdims=0)
+    held = g("And", g("Equal", free, 0.0), g("Greater", g("Abs", after), g("Abs", before)))
     integrals = g("Where", held, before, after)
+
     action = _act(g, description, g("Concat", "measurement", integrals, axis=1))
-    distance = g("Abs", g("Sub", g("Mul", action, 2.0), net.high + net.low))
-    saturated = g(
-        "ReduceMin", g.as_float(g("GreaterOrEqual", distance, (1 - SATURATION) * (net.high - net.low))), axes=[1]
-    )
-    g("Where", _sound(g, "measurement"), g("Concat", integrals, saturated, axis=1), "state", name="next_state")
+    offset = g("Sub", g("Mul", action, 2.0), net.high + net.low)
+    side = g("Where", g("Less", g("Abs", offset), (1 - SATURATION) * (net.high - net.low)), 0.0, g("Sign", offset))
+    state = g("Concat", integrals, g("Where", held, lost, rounding), side, axis=1)
+    g("Where", _sound(g, "measurement"), state, "state", name="next_state")
 
 
 def _serialise(g: _Graph, description: Description, inputs: dict[str, int], outputs: dict[str, int]) -> bytes:

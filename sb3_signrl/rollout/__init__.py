@@ -1,6 +1,8 @@
 """Back ends that play episodes, and the choice of the fastest one that is right."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -40,6 +42,7 @@ def open_backend(
             if workers and name != "episodes":
                 scene = _common_scene(workers, network)
                 backend = CompiledBackend(scene, network, rules, stack.enter_context(ThreadPoolExecutor()), n_threads)
+                stack.enter_context(_calling_at(rules.deadline, backend.stop))
                 reason = "the env is an unmodified plant"
         except Unsuitable as why:
             if name != "auto":
@@ -94,6 +97,20 @@ def _common_scene(workers: Workers, network: Network) -> Scene:
     ):
         raise Unsuitable("its spaces are not the plant's")
     return scenes[0]
+
+
+@contextlib.contextmanager
+def _calling_at(deadline: float | None, function: Callable[[], None]) -> Iterator[None]:
+    """The kernel cannot read the clock, so a thread does."""
+    if deadline is None:
+        yield
+        return
+    timer = threading.Timer(min(deadline - time.time(), threading.TIMEOUT_MAX), function)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextlib.contextmanager

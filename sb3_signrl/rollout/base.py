@@ -52,8 +52,25 @@ class Episodes(NamedTuple):
         return self.tallies[:, STEPS]
 
 
-def logged_part(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: info[key] for key in ("episode", "is_success") if key in info}
+class Trajectories(NamedTuple):
+    """Signals by episode, step and entry, NaN after an episode's end. States and observations include the start."""
+
+    states: np.ndarray  # A plant's true state, or else the same as the observations.
+    observations: np.ndarray  # As flat vectors.
+    actions: np.ndarray
+    disturbances: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    survived: np.ndarray  # Whether the episode ran into its time limit.
+    failed: np.ndarray  # Whether a plant's `failed` held, or it diverged.
+    outputs: np.ndarray  # A plant's true outputs, the start included. Any other env has none.
+    references: np.ndarray
+
+
+def logged_part(info: dict[str, Any], terminal_reward: float | None) -> dict[str, Any]:
+    """:param terminal_reward: The last reward of an episode that the env ended, rather than a time limit."""
+    part = {key: info[key] for key in ("episode", "is_success") if key in info}
+    return part if terminal_reward is None else part | {"terminal_reward": terminal_reward}
 
 
 def dealing_order(seeds: np.ndarray) -> np.ndarray:
@@ -70,3 +87,6 @@ class Backend(ABC):
 
     def commit(self, episodes: Episodes) -> None:  # noqa: B027
         """Called once the swarm has accepted these episodes."""
+
+    def confirm(self, controller: Controllers) -> None:  # noqa: B027
+        """Called with the result of training. Raises if its episodes here are not those of the env itself."""

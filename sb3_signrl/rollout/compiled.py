@@ -4,16 +4,19 @@ from concurrent.futures import Executor
 
 import numpy as np
 
+from sb3_signrl.checks import check_memory
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import kernel
-from sb3_signrl.rollout.base import Backend, Episodes, Rules
+from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, Trajectories
 from sb3_signrl.rollout.scene import Scene
 from sb3_signrl.tally import empty_tallies
+from signrl_envs.agreement import replay, verify_once
 from signrl_envs.compiler import is_built_in
 from signrl_envs.jit import LANES
-from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code, verify_once
+from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code
 
 _WORK_PER_THREAD = 1.5e6  # Steps times weights. With less, waking a thread costs more than it saves.
+_REPLAYS = 2
 _NO_TRACE = np.empty((0, 0, 0))
 
 
@@ -25,7 +28,8 @@ class CompiledBackend(Backend):
     ) -> None:
         self.scene, self.network, self.rules, self.pool, self.n_threads = scene, network, rules, pool, n_threads
         self.n_steps = min(rules.max_steps, scene.time_limit or rules.max_steps)
-        self._simulations = [Simulation(scene.plant, compiled=True)]
+        self._simulations = [Simulation(scene.plant, True, scene.settings)]
+        self._stop = np.zeros(1, np.int64)
         if not is_built_in(scene.plant):
             verify_once(self._simulations[0])
         sizes = network.architecture.sizes
@@ -49,7 +53,7 @@ class CompiledBackend(Backend):
         n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
         while len(self._blocks) < n_threads:
             first = self._simulations[0]
-            self._simulations.append(Simulation(first.plant, first.code, first.record))
+            self._simulations.append(Simulation(first.plant, first.code, self.scene.settings))
             self._blocks.append(self._block(self._simulations[-1]))
         parts = [
             slice(n_packs * i // n_threads * LANES, n_packs * (i + 1) // n_threads * LANES) for i in range(n_threads)
@@ -58,9 +62,42 @@ class CompiledBackend(Backend):
         status = max([play(self._blocks[0], parts[0])] + [future.result() for future in others])
         if status == kernel.RAISED:
             raise raised_in_machine_code()
+        if status == kernel.STOPPED:
+            raise Stop
         if status == kernel.CUT and self.n_steps != self.scene.time_limit:
             self.rules.check_cut()
         return Episodes(sums[:, 0], sums[:, 1], tallies)
+
+    def stop(self) -> None:
+        """End the generation in hand and any later one. Another thread may call this."""
+        self._stop[0] = 1
+
+    def trace(self, controller: Controllers, seeds: np.ndarray) -> Trajectories:
+        """Play episodes with one controller, and keep every signal."""
+        n = self.scene.plant.sizes
+        ends = np.cumsum([n.states, self.network.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
+        n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
+        check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
+        rows = np.empty((len(seeds), self.n_steps + 1, ends[-1] + 2))
+        episodes = self.run(controller, np.zeros(len(seeds), np.int64), seeds, rows)
+        lengths = episodes.lengths.astype(int)
+        alive, failed = rows[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
+        steps = np.arange(rows.shape[1])
+        rows[steps > lengths[:, None]] = np.nan
+        rows[steps == lengths[:, None], ends[3] :] = np.nan
+        states, observations, outputs, references, actions, disturbances, _ = np.split(rows, ends, axis=2)
+        inputs = actions[:, :-1], disturbances[:, :-1]
+        return Trajectories(states, observations, *inputs, episodes.totals, lengths, alive, failed, outputs, references)
+
+    def confirm(self, controller: Controllers) -> None:
+        if is_built_in(self.scene.plant):
+            return
+        self._stop = np.zeros(1, np.int64)  # The time limit is not for this.
+        self._blocks = [self._block(self._simulations[0])]
+        played = self.trace(controller, np.arange(_REPLAYS))
+        for seed, length in enumerate(played.lengths):
+            inputs = zip(played.actions[seed, :length], played.disturbances[seed, :length], strict=True)
+            replay(self._simulations[0], seed, inputs)
 
     def _block(self, simulation: Simulation) -> kernel.Block:
         lanes, n_inputs = simulation.lanes, self.network.n_inputs
@@ -72,6 +109,8 @@ class CompiledBackend(Backend):
             action=lanes.action,
             disturbance=lanes.disturbance,
             state=lanes.state,
+            output=lanes.output,
+            reference=lanes.reference,
             reward=lanes.reward[None],
             step=lanes.step[None],
             alive=lanes.alive[None],
@@ -82,5 +121,6 @@ class CompiledBackend(Backend):
             gain=aligned_zeros((n_inputs, LANES), float),
             values=aligned_zeros((int(self.network.architecture.sizes.sum()), LANES), np.float32),
             tally=aligned_zeros((empty_tallies(0, n_inputs).shape[1], LANES), float),
+            stop=self._stop,
             sums=aligned_zeros((3, LANES), float),
         )

@@ -16,6 +16,7 @@ def env_info(env: gym.Env) -> dict[str, Any]:
     if isinstance(base, PlantEnv) and env.observation_space == base.observation_space:
         limits = base.simulation.lanes.integral_limit.tolist()
         info |= {"dt": base.plant.dt, "inputs": base.plant.observation_names, "integral_limits": limits}
+        info["directions"] = base.simulation.lanes.direction.tolist()
     if base.spec is None or base.spec.id not in gym.registry:
         return info
 

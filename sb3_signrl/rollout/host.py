@@ -57,7 +57,7 @@ class Host:
                 rewards, info = self._play(shell, actor, int(seeds[k]))
                 sums[k] = _returns(rewards, self.rules.gamma)
                 played.append(k)
-                infos.append(logged_part(info))
+                infos.append(info)
         return played, Episodes(sums[played, 0], sums[played, 1], tallies[played], infos)
 
     def _play(self, shell: Shell, actor: Actor, seed: int) -> tuple[list[float], dict[str, Any]]:
@@ -85,7 +85,7 @@ class Host:
         *_, terminated, truncated, info = shell.catch_up(rewards, (observation, reward, terminated, truncated, info))
         if not (terminated or truncated):
             self.rules.check_cut()
-        return rewards, info
+        return rewards, logged_part(info, rewards[-1] if terminated else None)
 
     def serve(self, request: bytes) -> bytes:
         """Call a method for another process. An error goes back as a value, for raising it would kill the worker."""

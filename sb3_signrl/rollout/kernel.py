@@ -15,7 +15,7 @@ from signrl_envs.jit import LANES, jit
 from signrl_envs.schedule import add_events
 from signrl_envs.transition import STEP
 
-FINISHED, CUT, RAISED = range(3)
+FINISHED, CUT, STOPPED, RAISED = range(4)
 
 
 class Block(NamedTuple):
@@ -28,6 +28,8 @@ class Block(NamedTuple):
     action: np.ndarray
     disturbance: np.ndarray
     state: np.ndarray
+    output: np.ndarray
+    reference: np.ndarray
     reward: np.ndarray
     step: np.ndarray
     alive: np.ndarray
@@ -38,6 +40,7 @@ class Block(NamedTuple):
     gain: np.ndarray
     values: np.ndarray
     tally: np.ndarray
+    stop: np.ndarray  # Another thread sets this when the time is up.
     sums: np.ndarray  # Discounted, undiscounted, and the discount.
 
 
@@ -82,7 +85,7 @@ def _n_running(b: Block, n_steps: int) -> float:
 def _trace(b: Block, lane: int, trace: np.ndarray) -> None:
     row = trace[int(b.step[0, lane])]
     row[-2], row[-1] = b.alive[0, lane], b.failed[lane]
-    for field in (b.state, b.observation, b.action, b.disturbance):
+    for field in (b.state, b.observation, b.output, b.reference, b.action, b.disturbance):
         _from_lane(field, lane, row)
         row = row[len(field) :]
 
@@ -104,7 +107,8 @@ def play(
     """
     Play the episodes, and fill in their `sums` and `tallies`.
 
-    :param trace: Empty, or [episode][step] rows of state, observation, action, disturbance, alive and failed.
+    :param trace: Empty, or [episode][step] rows of state, observation, output, reference, action, disturbance,
+        alive and failed.
     """
     status, next_job, n_busy = FINISHED, 0, 0
     jobs = np.full(LANES, -1)
@@ -114,6 +118,8 @@ def play(
             return RAISED
         b.alive[0, k] = 0.0
     while True:
+        if b.stop[0]:
+            return STOPPED
         if _n_running(b, n_steps) < n_busy or n_busy == 0:
             for k in range(LANES):
                 if jobs[k] >= 0 and not b.running[0, k]:

@@ -25,6 +25,7 @@ class Scene(NamedTuple):
     plant: Plant
     events: np.ndarray
     time_limit: int | None
+    settings: bytes  # Of its simulation.
     key: tuple  # Equal for envs that behave alike.
 
 
@@ -60,6 +61,6 @@ def describe(env: gym.Env) -> Scene:
         env = env.env
     time_limit = min(time_limits, default=None)
     code = fingerprint(base.plant)
-    base.simulation.refresh(code)
-    key = (code, base.simulation.settings(), events.tobytes(), time_limit)
-    return Scene(base.plant.replace(max_cost=base.simulation.lanes.max_cost.item()), events, time_limit, key)
+    base.simulation.configure(base.plant)  # Its functions may have been edited.
+    settings = base.simulation.settings()
+    return Scene(base.plant, events, time_limit, settings, (code, settings, events.tobytes(), time_limit))

@@ -97,7 +97,8 @@ class SteppedBackend(Backend):
             over = np.asarray(dones, dtype=bool)[slots]
             if over.any():
                 for slot, job in zip(slots[over], jobs[over], strict=True):
-                    episodes.infos[job] = logged_part(infos[slot])  # type: ignore[index]
+                    terminal_reward = None if infos[slot].get("TimeLimit.truncated") else float(rewards[slot])
+                    episodes.infos[job] = logged_part(infos[slot], terminal_reward)  # type: ignore[index]
                 slots, jobs = slots[~over], jobs[~over]
                 if not len(slots):
                     return
