@@ -15,13 +15,13 @@ class Budget:
     """Counts scored steps only. Training stops at the end of the first generation that reaches a limit."""
 
     def __init__(
-        self, steps: float | None, generations: int | None, seconds: float | None, log_interval: int | None
+        self, steps: float | None, generations: int | None, seconds: float | None, log_interval: int | str | None
     ) -> None:
         for name, number in (("total_timesteps", steps), ("max_seconds", seconds)):
             if number is not None:
                 check_number(name, number)
         for name, count, lowest in (("max_generations", generations, 0), ("log_interval", log_interval, 1)):
-            if count is not None:
+            if count not in (None, "auto" if lowest else None):
                 check_count(name, count, lowest)
         self.nominal_steps = DEFAULT_TIMESTEPS if steps is None else int(steps)
         unlimited = steps is None and (generations, seconds) != (None, None)
@@ -61,8 +61,8 @@ class Budget:
 
     def log_is_due(self) -> bool:
         """By default after each 2% of the budget, or 10 seconds: a generation can take less time than its log."""
-        if self.log_interval is not None:
-            return self.generations % self.log_interval == 0
+        if self.log_interval != "auto":
+            return self.log_interval is not None and self.generations % int(self.log_interval) == 0
         fraction, now = self.fraction(), time.time()
         if fraction < self._logged_fraction + 0.02 and now < self._logged_at + 10:
             return False

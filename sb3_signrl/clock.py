@@ -13,8 +13,8 @@ import numpy as np
 from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_signrl.loop.layers import full_name
 from sb3_signrl.rollout.base import Episodes, Stop
-from sb3_signrl.rollout.scene import full_name
 
 _STOCK = {
     full_name(cls)

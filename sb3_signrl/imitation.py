@@ -4,26 +4,81 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch.nn import functional
 
-from sb3_signrl import encoding
+from sb3_signrl import encoding, rollout
 from sb3_signrl.forward import CHOOSE, SQUASH, Architecture
+from sb3_signrl.loop import Loop
+from sb3_signrl.loop.parts import Normalize, Unknown
 from sb3_signrl.policies import MlpPolicy
+from sb3_signrl.trained.loops import loop_of, parts_to_apply
+from sb3_signrl.trained.pilot import Pilot
 from signrl_envs.ranges import check_count
 
 _DETOURS = 0.1  # The share of random actions, which show how the controller recovers.
 
 
-def imitate(policy: MlpPolicy, venv: VecEnv, controller: Any, n_steps: int, measured: np.ndarray, seed: int) -> None:
-    """:param measured: The inputs whose normalisation is to be fitted too."""
+class Teacher:
+    """The controller to imitate, acting in each slot of a VecEnv. A model acts through its own loop."""
+
+    def __init__(self, controller: Any, venv: VecEnv) -> None:
+        self.venv = venv
+        self.is_model = hasattr(controller, "predict")
+        self._raw: Any = None  # A VecNormalize that the teacher does not know.
+        if not (callable(controller) or self.is_model):
+            raise ValueError(
+                f"`controller` is {controller!r}. Give a function from observation to action, or an SB3 model."
+            )
+        self._pilots = [controller] * venv.num_envs
+        self.has_statistics = False
+        if hasattr(controller, "policy"):
+            self._pilots = self._pilots_for(controller)
+        elif self.is_model:
+            self._pilots = [lambda observation: controller.predict(observation, deterministic=True)[0]] * venv.num_envs
+
+    def _pilots_for(self, model: Any) -> list[Pilot]:
+        loop = loop_of(model)
+        present = list(rollout.describe(self.venv).parts)
+        if present and present[-1].name == "VecNormalize" and not loop.statistics:
+            self._raw = unwrap_vec_normalize(self.venv)
+            present.pop()
+        for part in present:
+            if loop.complete and not isinstance(part, Unknown) and Loop(parts=(part,)).absent_from(loop.parts):
+                raise ValueError(f"`controller` was trained without the env's {part.name}. Imitate it in its own loop.")
+        absent = parts_to_apply(model, present, None, "Wrap this model's env in it too.")
+        self.has_statistics = any(isinstance(part, Normalize) for part in present)
+        if self.has_statistics:  # The pupil then starts from its teacher's.
+            rollout.restore_statistics(loop, self.venv)
+        return [Pilot(model, absent, self.venv.observation_space) for _ in range(self.venv.num_envs)]
+
+    def act(self, observations: Any, dones: np.ndarray) -> list[Any]:
+        observations = self._raw.get_original_obs() if self._raw else observations
+        answers = []
+        for slot, pilot in enumerate(self._pilots):
+            if dones[slot] and isinstance(pilot, Pilot):
+                pilot.reset()
+            is_dict = isinstance(observations, dict)
+            answers.append(pilot({k: v[slot] for k, v in observations.items()} if is_dict else observations[slot]))
+        return answers
+
+
+def imitate(
+    policy: MlpPolicy, access: rollout.Access, teacher: Teacher, n_steps: int, measured: np.ndarray, seed: int
+) -> float:
+    """
+    Returns the share of the teacher's variance that the policy explains, or of its choices that it repeats.
+
+    :param measured: The inputs whose normalisation is to be fitted too.
+    """
     check_count("n_steps", n_steps, lowest=2)
-    if not (callable(controller) or hasattr(controller, "predict")):
-        raise ValueError(
-            f"`controller` is {controller!r}. Give a function from observation to action, or an SB3 model."
-        )
     net = policy.lower()[0].architecture
-    inputs, targets = _watch(policy, venv, controller, n_steps, np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
+    if access.describe().statistics and not teacher.has_statistics:
+        _watch(policy, teacher, n_steps, rng)  # The statistics must settle before the policy is fitted behind them.
+    access.call_all("hold_statistics")
+    with access.statistics_held():
+        inputs, targets = _watch(policy, teacher, n_steps, rng)
 
     own = policy.lower()[1]
     spread = inputs.std(axis=0)
@@ -48,23 +103,26 @@ def imitate(policy: MlpPolicy, venv: VecEnv, controller: Any, n_steps: int, meas
 
     optimizer.step(loss)
     optimizer.zero_grad()
+    network, fitted = policy.lower()
+    actions = network.act(fitted, inputs)[0]
+    if net.head != SQUASH:
+        return float(np.mean(actions == targets))
+    # The floor is for a teacher that holds an action constant.
+    variance = np.maximum(targets.var(axis=0), (0.01 * (net.high - net.low)) ** 2 * (np.ptp(targets, axis=0) == 0))
+    return float(1 - np.mean(np.square(actions - targets) / np.maximum(variance, 1e-300)))
 
 
 def _watch(
-    policy: MlpPolicy, venv: VecEnv, controller: Any, n_steps: int, rng: np.random.Generator
+    policy: MlpPolicy, teacher: Teacher, n_steps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Encoded observations, and what the controller does at each."""
-    net, space = policy.lower()[0].architecture, policy.action_space
+    """Encoded observations, and what the teacher does at each."""
+    net, space, venv = policy.lower()[0].architecture, policy.action_space, teacher.venv
     inputs, targets, decode = [], [], encoding.decoder(space)
     venv.seed(int(rng.integers(2**31)))
     observations: Any = venv.reset()
+    dones = np.ones(venv.num_envs, bool)
     for _ in range(-(-n_steps // venv.num_envs)):
-        if hasattr(controller, "predict"):
-            answers = controller.predict(observations, deterministic=True)[0]
-        elif isinstance(observations, dict):
-            answers = [controller({k: v[slot] for k, v in observations.items()}) for slot in range(venv.num_envs)]
-        else:
-            answers = [controller(observation) for observation in observations]
+        answers = teacher.act(observations, dones)
         actions = np.array(answers, dtype=float).reshape(venv.num_envs, -1)
         if actions.shape[1] != len(net.low) or not np.isfinite(actions).all():
             raise ValueError(f"`controller` returned {answers[0]!r}. It must return a finite action of {space}.")
@@ -75,7 +133,7 @@ def _watch(
         taken = np.where(
             rng.random((venv.num_envs, 1)) < _DETOURS, detours if net.head == SQUASH else detours.round(), actions
         )
-        observations = venv.step(decode(taken.reshape(-1, *(space.shape or ()))))[0]
+        observations, _, dones, _ = venv.step(decode(taken.reshape(-1, *(space.shape or ()))))
     return np.vstack(inputs), np.vstack(targets)
 
 

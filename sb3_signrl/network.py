@@ -1,5 +1,6 @@
 """The description of a controller that back ends, `predict`, analysis and export all share."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +43,14 @@ class Network:
     @property
     def n_inputs(self) -> int:
         return int(self.architecture.sizes[0])
+
+    def layers(self, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each layer's [output][input] matrix and biases, as views of one controller's weights."""
+        layers = []
+        for n_in, n_out in itertools.pairwise(self.architecture.sizes):
+            matrix, biases, weights = np.split(weights, [n_in * n_out, (n_in + 1) * n_out])
+            layers.append((matrix.reshape(n_out, n_in), biases))
+        return layers
 
     def act(
         self, controllers: Controllers, inputs: np.ndarray, which: np.ndarray | None = None

@@ -7,6 +7,7 @@ import os
 import time
 import warnings
 import zipfile
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
@@ -18,7 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import safe_mean
+from stable_baselines3.common.utils import configure_logger, safe_mean
 
 from sb3_signrl import encoding, rollout, saving
 from sb3_signrl.budget import Budget
@@ -26,10 +27,11 @@ from sb3_signrl.checks import check_choice, check_number
 from sb3_signrl.clock import Clock, own_callback
 from sb3_signrl.contest import CHAMPION
 from sb3_signrl.endings import Endings
-from sb3_signrl.imitation import imitate
+from sb3_signrl.imitation import Teacher, imitate
+from sb3_signrl.loop import Loop
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+from sb3_signrl.resuming import adapt_to
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
-from sb3_signrl.rollout.subproc import watching_workers
 from sb3_signrl.search import Search, Trial
 from sb3_signrl.settings import Settings
 from sb3_signrl.state import SearchState
@@ -145,8 +147,9 @@ class SIGNRL(BaseAlgorithm):
         self.cooling, self.restarts, self.selection, self.risk = cooling, restarts, selection, risk
         self.horizon, self.episode_limit, self.backend, self.n_threads = horizon, episode_limit, backend, n_threads
         self.format_version = saving.FORMAT
-        self.env_info: dict[str, Any] = {}
-        self.needs_vec_normalize = False
+        self.loop: Loop | None = None
+        self.imitation_fit: float | None = None
+        self._access: rollout.Access | None = None
         self.backend_used: str | None = None
         self._clock: Clock | None = None
         self._latest: tuple[Search, Trial, Episodes, bool] | None = None
@@ -165,6 +168,10 @@ class SIGNRL(BaseAlgorithm):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self.policy = self.policy_class(self.observation_space, self.action_space, **self.policy_kwargs)  # type: ignore[assignment]
+        if "env_info" in vars(self):
+            self.loop = Loop.from_env_info(vars(self).pop("env_info"), vars(self).pop("needs_vec_normalize", False))
+        if isinstance(self.loop, dict):
+            self.loop = Loop.from_data(self.loop)
         search = self._make_search()
         if saved := vars(self).pop("saved_search", None):
             self.search_state, self.format_version = SearchState.from_bytes(saved, self.format_version), saving.FORMAT
@@ -191,11 +198,31 @@ class SIGNRL(BaseAlgorithm):
             main = main._replace(swarm=main.swarm._replace(key=new_key(seed)))
             self.search_state = self.search_state._replace(main=main, scout=None)
 
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """Its normalising wrappers get the statistics that the model was trained with."""
+        super().set_env(env, force_reset)
+        self._after_load(reseed=False)
+
+    def _after_load(self, reseed: bool) -> None:
+        if self.loop and self.env:
+            rollout.restore_statistics(self.loop, self.env)
+        if reseed:
+            self.set_random_seed(self.seed)
+
+    def _before_save(self) -> None:
+        if self._clock:
+            self._clock.record_episodes()
+        if self._access:
+            self.loop = self._access.describe()
+        elif self.loop is None and self.env:
+            with contextlib.suppress(ValueError):  # Its workers are gone. The weights can still be saved.
+                self.loop = rollout.describe(self.env)
+
     def learn(
         self,
         total_timesteps: int | None = None,
         callback: MaybeCallback = None,
-        log_interval: int | None = None,
+        log_interval: int | str | None = "auto",
         tb_log_name: str = "SIGNRL",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
@@ -208,41 +235,80 @@ class SIGNRL(BaseAlgorithm):
 
         :param total_timesteps: Steps to train for; the last generation is finished.
             3,000,000 unless another limit is given.
-        :param log_interval: Generations between logs. By default a run logs about fifty times.
+        :param log_interval: Generations between logs, or None for no logs. By default a run logs about fifty times.
         :param max_generations: Generations to train for.
         :param max_seconds: Wall-clock time to train for. A generation that it cuts short is dropped.
         """
-        if self.env is None:
-            raise ValueError("This model has no env. Pass `env` to `load`, or call `set_env`, before `learn`.")
         budget = Budget(total_timesteps, max_generations, max_seconds, log_interval)
         search = self._make_search()
-        with watching_workers(self.env):
+        endings = Endings()
+        with self._in_loop("learn") as access:
             total_timesteps, callback = self._setup_learn(
                 budget.nominal_steps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            self._last_obs = None  # Every episode starts with a reset, so there is nothing to carry on from.
-            self.env_info = rollout.identify(self.env)
-            self.needs_vec_normalize = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
-            endings = Endings()
             self._clock = clock = Clock(self, callback)
             callback.on_training_start(locals(), globals())
             try:
-                with self._open_backend(callback, clock, budget) as backend:
+                with self._open_backend(access, callback, clock, budget) as backend:
                     with contextlib.suppress(Stop):
                         self._train(search, backend, callback, clock, budget, endings)
                     backend.confirm(self.search_state.contest.champion)
-                if "inputs" not in self.env_info:  # A plant charges for crashing.
-                    endings.warn_if_early()
                 clock.record_episodes()
-                if self._latest:
+                if self._latest and log_interval is not None:
                     self.dump_logs()
             except BaseException:
                 clock.close_progress_bars()
                 raise
             finally:
                 self._clock = self._latest = None
+        if self.loop and not self.loop.fingerprint:  # A plant charges for crashing.
+            endings.warn_if_early()
         callback.on_training_end()
         return self
+
+    @contextlib.contextmanager
+    def _in_loop(self, action: str) -> Iterator[rollout.Access]:
+        """Reach the envs, and keep the record of their loop up to date."""
+        if self.env is None:
+            raise ValueError(f"This model has no env. Pass `env` to `load`, or call `set_env`, before `{action}`.")
+        with rollout.open_access(self.env) as access:
+            loop = access.describe()
+            if self.loop and action == "learn" and (self.generation or self.imitation_fit is not None):
+                adapt_to(self.policy, self.loop, loop)
+            self.loop, self._access = loop, access
+            try:
+                yield access
+            except BaseException:
+                # Workers may be busy or gone, so what lies inside them stays as it was last described.
+                self.loop = access.describe(ask_workers=False)
+                raise
+            finally:
+                self._access = None
+            access.call_all("set_gate", False)
+            with access.statistics_held():
+                self.env.reset()  # As after any SB3 algorithm, the env is ready to be stepped.
+            self.loop = access.describe()
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        """As SB3's own, less its reset of the env. That would skip an episode, and move VecNormalize's statistics."""
+        self.start_time = time.time_ns()
+        if self.ep_info_buffer is None or reset_num_timesteps:
+            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
+            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
+        if reset_num_timesteps:
+            self.num_timesteps = self._episode_num = 0
+        self._num_timesteps_at_start = self.num_timesteps
+        self._total_timesteps = self.num_timesteps + total_timesteps
+        if not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
+        return self._total_timesteps, self._init_callback(callback, progress_bar)
 
     def _train(
         self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget, endings: Endings
@@ -280,16 +346,17 @@ class SIGNRL(BaseAlgorithm):
         clock.show_progress(1.0)
 
     @contextlib.contextmanager
-    def _open_backend(self, callback: BaseCallback, clock: Clock, budget: Budget) -> Iterator[Backend]:
-        assert self.env is not None
+    def _open_backend(
+        self, access: rollout.Access, callback: BaseCallback, clock: Clock, budget: Budget
+    ) -> Iterator[Backend]:
         name, own = self.backend, own_callback(callback)
         if own and name == "auto":
             name = "stepped"
-            if rollout.has_whole_episodes(self.env):
+            if access.has_whole_episodes:
                 warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=4)
         rules = Rules(float(self.gamma), self.horizon, self.episode_limit, budget.deadline)
         n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None
-        with rollout.open_backend(name, self.env, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
+        with rollout.open_backend(name, access, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
             self.backend_used = backend.name
             reason = why if name == self.backend else f"{own} may need each step"
             self.logger.info(f"Using the {backend.name} back end: {reason}.")
@@ -323,13 +390,21 @@ class SIGNRL(BaseAlgorithm):
         """
         Fit the policy to an existing controller, so that `learn` starts from there.
 
-        :param controller: A function from one observation to an action, or a model with `predict`.
+        `imitation_fit` then holds how well it fits: the share of the variance of the controller's actions that the
+        policy explains, or of its choices that it repeats. You are warned if that is under 0.9.
+
+        :param controller: A function from one observation to an action, or any SB3 model, which keeps its own loop.
         :param n_steps: Env steps from which to learn it.
         """
-        if self.env is None:
-            raise ValueError("This model has no env. Pass `env` to `load`, or call `set_env`, before `imitate`.")
         key = self.search_state.main.swarm.key
-        imitate(self.policy, self.env, controller, n_steps, self._make_search().measured, key)
+        teacher = Teacher(controller, self.env) if self.env else None
+        with self._in_loop("imitate") as access:
+            assert teacher is not None
+            self.imitation_fit = imitate(self.policy, access, teacher, n_steps, self._make_search().measured, key)
+        if self.verbose:
+            print(f"The policy fits the controller to {self.imitation_fit:.1%}.")
+        if self.imitation_fit < 0.9:
+            warnings.warn(_POOR_FIT.format(self.imitation_fit), stacklevel=2)
         return self
 
     def dump_logs(self) -> None:
@@ -362,12 +437,11 @@ class SIGNRL(BaseAlgorithm):
         self.logger.dump(step=self.num_timesteps)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "search_state", "_clock", "_latest"]
+        return [*super()._excluded_save_params(), "search_state", "_clock", "_latest", "_access"]
 
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
-        if self._clock:
-            self._clock.record_episodes()
+        self._before_save()
         super().save(content := io.BytesIO(), exclude, include)
         with zipfile.ZipFile(content, "a") as archive:
             archive.writestr(saving.SEARCH_FILE, self.search_state.to_bytes())
@@ -385,12 +459,18 @@ class SIGNRL(BaseAlgorithm):
         saving.check_format(path, attributes)
         with zipfile.ZipFile(stream) as archive:
             kwargs["saved_search"] = archive.read(saving.SEARCH_FILE)
-        return super().load(stream, env, "cpu", *args, **kwargs)
+        model = super().load(stream, env, "cpu", *args, **kwargs)
+        model._after_load(reseed="seed" in kwargs)
+        return model
 
 
 _SLOW_CALLBACK = (
     "The callback {} may need each real step, so SIGNRL is using its slowest back end. If it reads none of "
     'new_obs, actions and rewards and does not change the env, pass backend="compiled" or "episodes".'
+)
+_POOR_FIT = (
+    "The policy fits only {:.0%} of what `controller` does. Give it a larger `net_arch` or more `n_steps`. "
+    "A controller that has memory cannot be copied by a policy that has none."
 )
 _UNCOMMON_STARTS = (
     "This env gave different starts for equal seeds, so particles cannot be compared on the same episodes. SIGNRL "

@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.rollout import open_backend
+from sb3_signrl.rollout import open_access, open_backend
 from sb3_signrl.rollout.base import Rules
 from tests.helpers import Faulty, Target, start, weights
 
@@ -62,7 +62,7 @@ def test_plants_in_workers_still_use_the_kernel():
 def test_identical_particles_score_the_same(backend):
     venv = make_vec_env("signrl/Pendulum-v1", 3)
     network, controller = SIGNRL("MlpPolicy", venv).policy.lower()
-    with open_backend(backend, venv, network, Rules(horizon=20), 1, None) as (opened, _):
+    with open_access(venv) as access, open_backend(backend, access, network, Rules(horizon=20), 1, None) as (opened, _):
         returns = opened.run(controller.take([0] * 20), np.arange(20).repeat(2), np.tile([5, 6], 20)).returns
     assert len(set(returns[::2])) == len(set(returns[1::2])) == 1 and returns[0] != returns[1]
 

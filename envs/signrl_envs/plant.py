@@ -219,7 +219,7 @@ class Plant:
     def noise_levels(self) -> np.ndarray:
         """`sensor_noise` for each measurement and each error. A list may leave the errors out."""
         n = self.sizes
-        if np.ndim(self.sensor_noise) == 1 and np.size(self.sensor_noise) == n.measurements:
+        if np.shape(np.array(self.sensor_noise, object)) == (n.measurements,):
             return np.append(limits("sensor_noise", self.sensor_noise)[1], np.zeros(n.errors))
         return limits("sensor_noise", self.sensor_noise, n.measurements + n.errors)[1]
 

@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.settling import is_unsettled, scored_states
 from sb3_signrl.analysis.trajectories import Trajectories, record
-from sb3_signrl.analysis.wrappers import frozen_copy, plant_of, wrappers_of
-from sb3_signrl.rollout.scene import TIME_LIMITS, full_name
+from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
+from sb3_signrl.loop.layers import Role, walk
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
 from signrl_envs.ranges import limits, nominal
@@ -101,7 +101,7 @@ def survival_envelope(
     margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay=int(d))], delay))
 
     simulation = env.unwrapped.simulation  # type: ignore[attr-defined]
-    noise = limits("sensor_noise", plant.sensor_noise, n.measurements + n.errors)[1]
+    noise = plant.noise_levels
     visited = baseline.states[~np.isnan(baseline.states).any(axis=2)]
     readings = [sampled.observe(x) for x in visited[:: 1 + len(visited) // 500]]  # In the plant's units, unwrapped.
     for i in np.flatnonzero(np.append(np.ones(n.measurements), simulation.own_sensors)).tolist():
@@ -134,9 +134,9 @@ def _nominal_env(source: Plant | gym.Env, n_steps: int) -> gym.Env:
     settings = {"substeps": int(lanes.substeps[0]), "max_cost": lanes.max_cost.item()}
     settings |= {name: nominal(name, value).item() for name, value in base.plant.params.items()}
     base.simulation.configure(base.plant.replace(**settings))
-    for wrapper in wrappers_of(env):
-        if full_name(type(wrapper)) in TIME_LIMITS:
-            wrapper._max_episode_steps = n_steps
+    for layer in walk(env):
+        if layer.role is Role.TIME_LIMIT:
+            layer.wrapper._max_episode_steps = n_steps
     return gym.wrappers.TimeLimit(env, n_steps)
 
 

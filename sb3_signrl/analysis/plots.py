@@ -12,7 +12,8 @@ from PIL import Image
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis.envelope import Margin
-from sb3_signrl.analysis.trajectories import Trajectories, predictor
+from sb3_signrl.analysis.trajectories import Trajectories
+from sb3_signrl.trained.pilot import predictor, statistics_held
 from signrl_envs import ContinuousCartPoleEnv, PlantEnv
 
 _MOST_ROWS = 8
@@ -103,16 +104,17 @@ def save_animation(
     """One episode as a GIF in real time, for up to 1,000 frames. The env's `render_mode` must be "rgb_array"."""
     if env.render_mode != "rgb_array":
         raise ValueError(f'`env` has render_mode={env.render_mode!r}. Make it with render_mode="rgb_array".')
-    predict, fps = predictor(model, vec_normalize), env.metadata.get("render_fps", 30)
+    predict, fps = predictor(model, env, vec_normalize), env.metadata.get("render_fps", 30)
     stride, frames = math.ceil(fps / 25), list[Image.Image]()
-    observation, _ = env.reset(seed=seed)
-    for step in range(_MOST_FRAMES * stride):
-        observation, _, terminated, truncated, info = env.step(predict(observation)[()])
-        # A disturbed step replaces the frame before it, so that no impulse falls between two.
-        if step % stride == 0 or np.any(info.get("df", 0)):
-            frames[step // stride :] = [
-                Image.fromarray(np.asarray(env.render())).quantize(32, Image.Quantize.FASTOCTREE)
-            ]
-        if terminated or truncated:
-            break
+    with statistics_held(model, env, vec_normalize):
+        observation, _ = env.reset(seed=seed)
+        for step in range(_MOST_FRAMES * stride):
+            observation, _, terminated, truncated, info = env.step(predict(observation))
+            # A disturbed step replaces the frame before it, so that no impulse falls between two.
+            if step % stride == 0 or np.any(info.get("df", 0)):
+                frames[step // stride :] = [
+                    Image.fromarray(np.asarray(env.render())).quantize(32, Image.Quantize.FASTOCTREE)
+                ]
+            if terminated or truncated:
+                break
     frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)

@@ -1,31 +1,26 @@
 """Records episodes of any SB3 model. On a plant they run through the kernel."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_signrl import encoding
-from sb3_signrl.lowering import NotLowerable, lower, statistics_of
+from sb3_signrl.loop.folding import NotLowerable, fold
 from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Unsuitable, describe
+from sb3_signrl.trained.lowering import lower
+from sb3_signrl.trained.pilot import Pilot, predictor, statistics_held
 from signrl_envs import PlantEnv, PlantError
 from signrl_envs.ranges import check_count
 
 
-def predictor(model: Any, vec_normalize: VecNormalize | None = None) -> Callable[[Any], Any]:
-    """The model's deterministic action for a raw observation."""
-    normalizer = statistics_of(model, vec_normalize)
-    return lambda obs: model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)[0]
-
-
 def record(
     model: Any,
-    env: gym.Env,
+    env: gym.Env | VecEnv,
     n_episodes: int = 50,
     seed: int = 0,
     vec_normalize: VecNormalize | None = None,
@@ -34,33 +29,57 @@ def record(
     """
     Play episodes with the seeds `seed`, `seed + 1` and so on.
 
-    :param vec_normalize: The statistics that the model was trained with, if it no longer has its env.
+    :param env: Parts of the model's loop that it lacks are applied around the model, or refused by name.
+    :param vec_normalize: The statistics that the model was trained with, if they are neither in its file nor in its env.
     :param starts: A start state for each episode of a plant, in place of random ones.
     """
     check_count("n_episodes", n_episodes)
     check_count("seed", seed, lowest=0)
-    for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(model, name), getattr(env, name)
-        if (type(ours), ours.shape) != (type(theirs), theirs.shape):
-            raise ValueError(
-                f"`env` has the {name} {theirs}, but the model has {ours}. Give the env that it was trained on."
-            )
+    pilot = predictor(model, env, vec_normalize)
     seeds = seed + np.arange(n_episodes if starts is None else len(starts))
-    if starts is None:
+    if starts is None and isinstance(env, gym.Env):
         with contextlib.suppress(NotLowerable, Unsuitable, PlantError):
-            return _record_compiled(model, env, seeds, vec_normalize)
-    return _record_stepped(predictor(model, vec_normalize), env, seeds, starts)
+            return _record_compiled(pilot, env, seeds)
+    with statistics_held(model, env, vec_normalize):
+        return _record_stepped(pilot, _FirstSlot(env) if isinstance(env, VecEnv) else env, seeds, starts)
 
 
-def _record_compiled(model: Any, env: gym.Env, seeds: np.ndarray, vec_normalize: VecNormalize | None) -> Trajectories:
+def _record_compiled(pilot: Pilot, env: gym.Env, seeds: np.ndarray) -> Trajectories:
     scene = describe(env)
     if scene.time_limit is None:
         raise Unsuitable("it has no time limit")
-    network, controller = lower(model, vec_normalize)
+    network, controller = fold(*lower(pilot.model), pilot.parts)
     return CompiledBackend(scene, network, Rules(horizon=scene.time_limit)).trace(controller, seeds)
 
 
-def _record_stepped(predict: Callable[[Any], Any], env: gym.Env, seeds: np.ndarray, starts: Any) -> Trajectories:
+class _FirstSlot(gym.Env):
+    """A VecEnv as one env. Its other slots get the same actions."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.venv = venv
+        self.observation_space = venv.observation_space
+        self.action_space = venv.action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        self.venv.seed(seed)
+        self.venv.set_options(options)
+        return self._first(self.venv.reset()), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        observations, rewards, dones, infos = self.venv.step(np.array([action] * self.venv.num_envs))
+        observation = self._first(observations)
+        last = infos[0].get("terminal_observation")
+        if last is not None and np.shape(last) == np.shape(observation):  # Not every wrapper converts it.
+            observation = last
+        truncated = bool(dones[0] and infos[0].get("TimeLimit.truncated"))
+        return observation, rewards[0], bool(dones[0]) and not truncated, truncated, infos[0]
+
+    @staticmethod
+    def _first(batch: Any) -> Any:
+        return {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]
+
+
+def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) -> Trajectories:
     def seen(observation: Any) -> tuple[np.ndarray, ...]:
         """The state, the observation, the outputs and the references."""
         flat = encoding.encode(env.observation_space, observation)[0]
@@ -72,12 +91,13 @@ def _record_stepped(predict: Callable[[Any], Any], env: gym.Env, seeds: np.ndarr
     signals, outcomes, rules = [], [], Rules()
     for k, seed in enumerate(seeds.tolist()):
         observation, _ = env.reset(seed=seed, options=None if starts is None else {"state": starts[k]})
+        pilot.reset()
         states, actions, disturbances, total = [seen(observation)], [], [], 0.0
         for _ in range(rules.max_steps):
-            action = predict(observation)[()]
+            action = pilot(observation)
+            actions.append(np.array(action).ravel())
             observation, reward, terminated, truncated, info = env.step(action)
             states.append(seen(observation))
-            actions.append(np.ravel(action))
             disturbances.append(np.ravel(info.get("df", np.zeros(np.size(action)))))
             total += float(reward)
             if terminated or truncated:

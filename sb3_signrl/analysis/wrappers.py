@@ -1,28 +1,23 @@
 """What an env's wrappers put between a model and its plant."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_signrl.analysis.trajectories import predictor
-from sb3_signrl.rollout.scene import TIME_LIMITS, TRANSPARENT, full_name
-from signrl_envs import DisturbanceWrapper, Plant, PlantEnv
+from sb3_signrl import rollout
+from sb3_signrl.loop import parts
+from sb3_signrl.loop.layers import Role, normalizers, walk
+from sb3_signrl.loop.statistics import set_moments
+from sb3_signrl.trained.loops import loop_of
+from sb3_signrl.trained.pilot import predictor
+from signrl_envs import Plant, PlantEnv
 
 type Control = Callable[[np.ndarray], np.ndarray]
-
-_OUTSIDE_THE_LOOP = (
-    *TRANSPARENT,
-    DisturbanceWrapper,
-    gym.RewardWrapper,
-    gym.Wrapper,
-    gym.wrappers.NormalizeReward,
-    gym.wrappers.RecordEpisodeStatistics,
-)
 
 
 def plant_of(source: Plant | gym.Env) -> Plant:
@@ -33,45 +28,53 @@ def plant_of(source: Plant | gym.Env) -> Plant:
     return source.unwrapped.plant  # type: ignore[attr-defined]
 
 
-def wrappers_of(env: Plant | gym.Env) -> Iterator[Any]:
-    """Outermost first."""
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
-
-
 def frozen_copy(env: gym.Env) -> gym.Env:
     """A copy that writes no log and whose statistics stay as they are."""
-    logs = {id(wrapper.results_writer): None for wrapper in wrappers_of(env) if isinstance(wrapper, Monitor)}
+    logs = {id(layer.wrapper.results_writer): None for layer in walk(env) if isinstance(layer.wrapper, Monitor)}
     env = copy.deepcopy(env, logs)
-    for wrapper in wrappers_of(env):
-        if isinstance(wrapper, gym.wrappers.NormalizeObservation):
-            wrapper.update_running_mean = False
+    for wrapper in normalizers(env):
+        wrapper.update_running_mean = False
     return env
 
 
-def control_of(model: Any, env: Plant | gym.Env, vec_normalize: VecNormalize | None = None) -> Control:
-    """The plant's action as a function of the plant's observation, through all of the env's wrappers."""
-    stages = [predictor(model, vec_normalize)]
-    for wrapper in wrappers_of(env if isinstance(env, Plant) else frozen_copy(env)):
+def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize | None = None) -> Control:
+    """The plant's action as a function of the plant's observation, through the env's wrappers and the model's loop."""
+    env = source.make() if isinstance(source, Plant) else frozen_copy(source)
+    for wrapper, trained in zip(normalizers(env), loop_of(model, vec_normalize).statistics, strict=False):
+        set_moments(wrapper, trained.moments)
+    pilot = predictor(model, env, vec_normalize)
+    for part in pilot.parts:
+        if isinstance(part, parts.Stack | parts.Repeat):
+            raise _cannot_follow(part.name)
+    stages: list[Callable[[Any], Any]] = [pilot]
+    for layer in walk(env):
+        wrapper = layer.wrapper
+        if layer.role is not Role.PART:
+            continue
         if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(
             wrapper.observation, wrapper.env.observation_space
         ):
             stages.insert(0, wrapper.observation)
         elif _steps_as(wrapper, gym.ActionWrapper) and _is_static(wrapper.action, wrapper.action_space):
             stages.append(wrapper.action)
-        elif not (full_name(type(wrapper)) in TIME_LIMITS or any(_steps_as(wrapper, c) for c in _OUTSIDE_THE_LOOP)):
-            raise ValueError(
-                f"`plant` is wrapped in {type(wrapper).__name__}, which the check cannot follow: it is not a fixed "
-                "function of the observation or of the action. Make it part of the plant, or use `survival_envelope`."
-            )
+        elif layer.name in [part.name for part in rollout.describe(DummyVecEnv([lambda: env]), trial=True).parts]:
+            raise _cannot_follow(layer.name)
 
     def control(signal: np.ndarray) -> np.ndarray:
         for stage in stages:
             signal = stage(signal)
+        if pilot.state is not None:
+            raise _cannot_follow(type(model.policy).__name__)
         return np.asarray(signal, dtype=float).ravel()
 
     return control
+
+
+def _cannot_follow(name: str) -> ValueError:
+    return ValueError(
+        f"The loop holds {name}, which the check cannot follow: it is not a fixed function of the observation or of "
+        "the action. Make it part of the plant, or use `survival_envelope`."
+    )
 
 
 def _steps_as(wrapper: gym.Wrapper, cls: type) -> bool:

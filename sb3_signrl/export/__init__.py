@@ -24,14 +24,14 @@ def export(
     vec_normalize: VecNormalize | None = None,
 ) -> list[Path]:
     """
-    Write the model's deterministic policy, with its normalisation and action scaling, and return the files.
+    Write the model's deterministic policy, with all of its loop, and return the files.
 
     :param model: A SIGNRL model, or an A2C or PPO model with an MLP.
     :param out: The folder to write to.
     :param format: "c" or "onnx".
     :param prefix: Names the files and the C symbols, so that several policies link together.
-    :param env: For input names, sample time and error integrals. A SIGNRL model remembers its own.
-    :param vec_normalize: The statistics that the model was trained with, if it no longer has its env.
+    :param env: The env that it was trained on, with its wrappers, for a model that has no record of its loop.
+    :param vec_normalize: The statistics that the model was trained with, if they are neither in its file nor in its env.
     """
     check_choice("format", format, ("c", "onnx"))
     c.check_prefix(prefix)

@@ -1,19 +1,24 @@
 """All that an exported controller consists of."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import encoding, rollout
 from sb3_signrl.forward import SQUASH
-from sb3_signrl.lowering import NotLowerable, lower
+from sb3_signrl.loop.folding import NotLowerable, fold
+from sb3_signrl.loop.parts import Repeat, Stack, Unknown
+from sb3_signrl.loop.record import Loop, n_repeats, refusal
 from sb3_signrl.network import Controllers, Network
-from sb3_signrl.rollout.env_info import env_info
+from sb3_signrl.trained.loops import loop_of, parts_to_apply
+from sb3_signrl.trained.lowering import lower
+
+_REMEDY = "Make it part of the plant, or do its work in your firmware."
 
 
 @dataclass(frozen=True)
@@ -29,45 +34,71 @@ class Description:
     @classmethod
     def of(cls, model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Description:
         try:
-            network, controller = lower(model, vec_normalize)
+            network, controller = lower(model)
             if network.architecture.head == SQUASH and np.dtype(network.action_space.dtype).kind != "f":
                 raise NotLowerable("a Box of integer actions")
-        except NotLowerable as part:
+        except NotLowerable as what:
             raise ValueError(
-                f"Export does not cover {part}. It covers SIGNRL's policies and A2C's MlpPolicy, with Tanh or ReLU."
+                f"Export does not cover {what}. It covers SIGNRL's policies and A2C's MlpPolicy, with Tanh or ReLU."
             ) from None
         if not all(np.isfinite(array).all() for array in controller):
             raise ValueError("The model's weights hold NaN or infinity. Export a checkpoint from before it diverged.")
-        if env is not None:
-            info = env_info(env)
-        else:
-            info = getattr(model, "env_info", None) or (rollout.identify(model.env) if model.env else {})
-        names = info.get("inputs") or list(_input_names(network.observation_space))
-        if len(names) != network.n_inputs:
-            raise ValueError(
-                f"`env` has {len(names)} observations and the model {network.n_inputs}. Give the env it trained on."
-            )
+        loop = _loop(model, env, vec_normalize)
+        for part in loop.parts:
+            if isinstance(part, Unknown | Stack):
+                raise refusal(part, _REMEDY)
+            if isinstance(part, Repeat) and loop.integral_limits:
+                raise ValueError(
+                    f"The model was trained under {part.name}, so its integrals run {part.count} times as fast as its "
+                    "policy, and one exported step cannot do both. Train with a longer `dt` in place of the wrapper."
+                )
+        try:
+            network, controller = fold(network, controller, [p for p in loop.parts if not isinstance(p, Repeat)])
+        except NotLowerable as what:
+            raise ValueError(f"Export does not cover {what}. Train without that wrapper.") from None
+        if len(loop.inputs) != network.n_inputs:  # No plant, or a part that reshapes its observation is left out.
+            if loop.inputs and env is not None and not loop_of(model, vec_normalize).inputs:
+                raise ValueError(
+                    f"`env` has {len(loop.inputs)} observations and the model {network.n_inputs}. "
+                    "Give the env it trained on."
+                )
+            loop = dataclasses.replace(loop, inputs=list(_input_names(network.observation_space)), integral_limits=[])
         return cls(
             network,
             controller,
-            info.get("id", "an unnamed env"),
-            names,
-            info.get("dt"),
-            limits := info.get("integral_limits", []),
-            np.array(info.get("directions") or np.zeros((len(limits), len(network.architecture.low)))),
+            loop.env or "an unnamed env",
+            loop.inputs,
+            loop.dt and loop.dt * n_repeats(loop.parts),
+            loop.integral_limits,
+            np.array(loop.directions or np.zeros((len(loop.integral_limits), len(network.architecture.low)))),
         )
 
-    def layers(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each layer's [output][input] matrix and biases."""
-        weights, sizes = self.controller.weights[0], self.network.architecture.sizes
-        for n_in, n_out in itertools.pairwise(sizes):
-            matrix, biases, weights = np.split(weights, [n_in * n_out, (n_in + 1) * n_out])
-            yield matrix.reshape(n_out, n_in), biases
+    def layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self.network.layers(self.controller.weights[0])
 
     def split_mean(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean as two float32 terms. Subtracting them in turn keeps the digits of an input far from zero."""
         coarse = self.controller.mean[0].astype(np.float32)
         return coarse, (self.controller.mean[0] - coarse).astype(np.float32)
+
+
+def _loop(model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Loop:
+    """The model's own record. `env` supplies what that does not say, and may not contradict it."""
+    loop = dataclasses.replace(
+        loop_of(model, vec_normalize), parts=tuple(parts_to_apply(model, (), vec_normalize, _REMEDY))
+    )
+    if env is None:
+        return loop
+    given = rollout.describe(DummyVecEnv([lambda: env]), trial=not loop.complete)
+    if not loop.complete:
+        return dataclasses.replace(given, parts=given.parts + loop.parts)
+    for name in ("dt", "integral_limits") if loop.inputs else ():
+        if getattr(loop, name) != getattr(given, name):
+            raise ValueError(
+                f"`env` has {name}={getattr(given, name)}, but the model was trained with {getattr(loop, name)}. "
+                "Leave `env` out to export the loop that was trained, or train again."
+            )
+    return loop if loop.inputs else dataclasses.replace(given, parts=loop.parts, dt=loop.dt or given.dt)
 
 
 def _input_names(space: gym.Space) -> Iterator[str]:

@@ -69,7 +69,7 @@ class Trajectories(NamedTuple):
 
 def logged_part(info: dict[str, Any], terminal_reward: float | None) -> dict[str, Any]:
     """:param terminal_reward: The last reward of an episode that the env ended, rather than a time limit."""
-    part = {key: info[key] for key in ("episode", "is_success") if key in info}
+    part: dict[str, Any] = {key: info[key] for key in ("episode", "is_success") if key in info}
     return part if terminal_reward is None else part | {"terminal_reward": terminal_reward}
 
 
@@ -84,6 +84,9 @@ class Backend(ABC):
     @abstractmethod
     def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         """Play episode k with controller which[k], from `reset(seed=seeds[k])`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when training ends, for whatever reason."""
 
     def commit(self, episodes: Episodes) -> None:  # noqa: B027
         """Called once the swarm has accepted these episodes."""

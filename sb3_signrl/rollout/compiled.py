@@ -1,6 +1,8 @@
 """The `compiled` back end: the kernel, on as many threads as the work repays."""
 
-from concurrent.futures import Executor
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -23,10 +25,12 @@ _NO_TRACE = np.empty((0, 0, 0))
 class CompiledBackend(Backend):
     name = "compiled"
 
-    def __init__(
-        self, scene: Scene, network: Network, rules: Rules, pool: Executor | None = None, n_threads: int = 1
-    ) -> None:
-        self.scene, self.network, self.rules, self.pool, self.n_threads = scene, network, rules, pool, n_threads
+    def __init__(self, scene: Scene, network: Network, rules: Rules, n_threads: int = 1) -> None:
+        self.scene = scene
+        self.network = network
+        self.rules = rules
+        self.n_threads = n_threads
+        self.pool = ThreadPoolExecutor()
         self.n_steps = min(rules.max_steps, scene.time_limit or rules.max_steps)
         self._simulations = [Simulation(scene.plant, True, scene.settings)]
         self._stop = np.zeros(1, np.int64)
@@ -37,6 +41,12 @@ class CompiledBackend(Backend):
         self._blocks = [self._block(self._simulations[0])]
         # A user's plant may cost far more per step than its controller does.
         self._work = self.n_steps * max(self._n_weights, 100 if is_built_in(scene.plant) else 500)
+        self._timer = None
+        if rules.deadline is not None:  # The kernel cannot read the clock, so a thread does.
+            self._timer = threading.Timer(
+                min(rules.deadline - time.time(), threading.TIMEOUT_MAX), self._stop.fill, [1]
+            )
+            self._timer.start()
 
     def run(
         self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, trace: np.ndarray = _NO_TRACE
@@ -58,7 +68,7 @@ class CompiledBackend(Backend):
         parts = [
             slice(n_packs * i // n_threads * LANES, n_packs * (i + 1) // n_threads * LANES) for i in range(n_threads)
         ]
-        others = [self.pool.submit(play, self._blocks[i], parts[i]) for i in range(1, n_threads)]  # type: ignore[union-attr]
+        others = [self.pool.submit(play, self._blocks[i], parts[i]) for i in range(1, n_threads)]
         status = max([play(self._blocks[0], parts[0])] + [future.result() for future in others])
         if status == kernel.RAISED:
             raise raised_in_machine_code()
@@ -68,9 +78,11 @@ class CompiledBackend(Backend):
             self.rules.check_cut()
         return Episodes(sums[:, 0], sums[:, 1], tallies)
 
-    def stop(self) -> None:
-        """End the generation in hand and any later one. Another thread may call this."""
+    def close(self) -> None:
         self._stop[0] = 1
+        self.pool.shutdown()
+        if self._timer:
+            self._timer.cancel()
 
     def trace(self, controller: Controllers, seeds: np.ndarray) -> Trajectories:
         """Play episodes with one controller, and keep every signal."""

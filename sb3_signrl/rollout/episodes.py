@@ -1,5 +1,6 @@
 """The `episodes` back end: whole episodes where the env lives."""
 
+import contextlib
 import math
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sb3_signrl.network import Controllers, Network
-from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order
+from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, dealing_order
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.workers import Workers
 from sb3_signrl.tally import empty_tallies
@@ -21,10 +22,17 @@ class EpisodesBackend(Backend):
 
     def __init__(self, workers: Workers, network: Network, rules: Rules) -> None:
         self.workers, self.network = workers, network
-        with tempfile.NamedTemporaryFile(prefix="signrl-") as file:
-            file.truncate(8)
-            self.queue = Queue(file.name) if workers.can_queue else None
+        self.queue = None
+        with contextlib.ExitStack() as stack:
+            if workers.can_queue:
+                file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="signrl-"))
+                file.truncate(Queue.N_BYTES)
+                self.queue = Queue(file.name)
             workers.call_all("prepare", network, rules, self.queue)
+
+    def close(self) -> None:
+        if self.queue:
+            self.queue.call_off()
 
     def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         n, workers = len(seeds), self.workers
@@ -44,7 +52,10 @@ class EpisodesBackend(Backend):
         """Every worker gets all the work and takes one episode at a time, so none waits for a message."""
         assert self.queue
         self.queue.restart()
-        for played, result in self.workers.call_all("run", controllers, which[order], seeds[order], True):
+        replies = self.workers.call_all("run", controllers, which[order], seeds[order], True)
+        if None in replies:
+            raise Stop
+        for played, result in replies:
             yield order[played], result
 
     def _in_batches(
@@ -60,6 +71,11 @@ class EpisodesBackend(Backend):
                 given[worker], waiting = waiting[:size], waiting[size:]
                 rows, local = np.unique(which[given[worker]], return_inverse=True)
                 workers.send([worker], "run", controllers.take(rows), local, seeds[given[worker]])
-            worker, (_, result) = workers.receive()
+            worker, reply = workers.receive()
+            jobs = given.pop(worker)
+            if reply is None:
+                for _ in given:  # They stop at their next step.
+                    workers.receive()
+                raise Stop
             idle.append(worker)
-            yield given.pop(worker), result
+            yield jobs, reply[1]

@@ -4,20 +4,29 @@ import array
 import contextlib
 import math
 import random
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.monitor import Monitor
 
 from sb3_signrl import encoding
 from sb3_signrl.actor import Actor, make_actor
+from sb3_signrl.loop.describing import describe_env
+from sb3_signrl.loop.layers import normalizers, walk
+from sb3_signrl.loop.parts import Normalize
+from sb3_signrl.loop.record import Loop
+from sb3_signrl.loop.statistics import held, set_moments
+from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import scene
-from sb3_signrl.rollout.base import Episodes, Rules, logged_part
-from sb3_signrl.rollout.env_info import env_info
+from sb3_signrl.rollout.base import Episodes, Rules, Stop, logged_part
+from sb3_signrl.rollout.gate import gated
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
 from sb3_signrl.tally import empty_tallies
@@ -26,39 +35,74 @@ from sb3_signrl.tally import empty_tallies
 class Host:
     def __init__(self, env: gym.Env) -> None:
         self.env = env
+        self._watches: list[Watch] = []
+        self._undo = contextlib.ExitStack()
+        self._undo_gate = contextlib.ExitStack()
 
-    def describe(self) -> scene.Scene | str:
+    def open(self) -> None:
+        """Watch the user's own wrappers, and let a strict Monitor accept a reset in mid-episode. Until `close`."""
+        self.close()
+        for layer in walk(self.env):
+            if isinstance(layer.wrapper, Monitor) and not layer.wrapper.allow_early_resets:
+                self._undo.enter_context(mock.patch.object(layer.wrapper, "allow_early_resets", True))
+        self._watches = self._undo.enter_context(watching(self.env))
+
+    def set_gate(self, is_on: bool) -> None:
+        self._undo_gate.close()
+        if is_on:
+            self._undo_gate.enter_context(gated(self.env))
+
+    def close(self) -> None:
+        self.set_gate(False)
+        self._undo.close()
+
+    def scene(self) -> scene.Scene | str:
         """The env as the kernel needs it, or the reason that the kernel cannot run it."""
         try:
             return scene.describe(self.env)
         except scene.Unsuitable as why:
             return str(why)
 
-    def identify(self) -> dict[str, Any]:
-        return env_info(self.env)
+    def loop(self) -> Loop:
+        return describe_env(self.env, self._watches)
+
+    def set_statistics(self, parts: list[Normalize]) -> None:
+        for wrapper, part in zip(normalizers(self.env), parts, strict=False):
+            set_moments(wrapper, part.moments)
+
+    def hold_statistics(self) -> None:
+        for wrapper in normalizers(self.env):
+            self._undo.enter_context(held(wrapper))
 
     def prepare(self, network: Network, rules: Rules, queue: Queue | None = None) -> None:
-        self.network, self.rules, self.queue = network, rules, queue
+        self.network = network
+        self.rules = rules
+        self.queue = queue
         space = network.action_space
         # Looking a choice up is quicker than converting it.
-        values = np.arange(space.start, space.start + space.n) if isinstance(space, gym.spaces.Discrete) else ()
+        is_choice = isinstance(space, gym.spaces.Discrete)
+        values = np.arange(space.start, space.start + space.n).astype(space.dtype) if is_choice else ()  # type: ignore[attr-defined]
         self._choices = {float(value): value for value in values}
 
     def run(
         self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, shared: bool = False
-    ) -> tuple[list[int], Episodes]:
-        """Play these episodes, or if `shared` those that the queue hands out. Returns their places and results."""
+    ) -> tuple[list[int], Episodes] | None:
+        """
+        Play these episodes, or if `shared` those that the queue hands out.
+
+        Returns their places and results, or None if the time ran out or they were called off.
+        """
         sums, tallies = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs)
         shell, played, infos = Shell(self.env), [], []
-        with _global_generators_restored():
+        with _global_generators_restored(), contextlib.suppress(Stop):
             for k in self.queue.draw(len(seeds)) if self.queue and shared else range(len(seeds)):
-                self.rules.check_time()
                 actor = make_actor(self.network, controllers, int(which[k]), tallies[k])
                 rewards, info = self._play(shell, actor, int(seeds[k]))
                 sums[k] = _returns(rewards, self.rules.gamma)
                 played.append(k)
                 infos.append(info)
-        return played, Episodes(sums[played, 0], sums[played, 1], tallies[played], infos)
+            return played, Episodes(sums[played, 0], sums[played, 1], tallies[played], infos)
+        return None
 
     def _play(self, shell: Shell, actor: Actor, seed: int) -> tuple[list[float], dict[str, Any]]:
         # An env that draws from the global generators then gives common starts too.
@@ -73,7 +117,10 @@ class Host:
         shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
         read, choice = encoding.reader(self.network.action_space, action), action.data
         stored = array.array("d")  # It converts NumPy's numbers faster than `float` does.
+        called_off, deadline = self.queue.called_off if self.queue else (False,), self.rules.deadline
         for _ in range(shell.time_limit(self.rules.max_steps)):
+            if called_off[0] or (deadline and time.time() > deadline):
+                raise Stop
             shaped_inputs[...] = observation if is_box else encoding.encode(space, observation)
             if not act():
                 return [math.nan], {}

@@ -12,16 +12,24 @@ from signrl_envs.jit import jit
 
 
 class Queue:
-    """A counter in the first eight bytes of a file. Each process maps it on unpickling, and then the file may go."""
+    """A counter and a flag in a file. Each process maps it on unpickling, and then the file may go."""
+
+    N_BYTES = 128  # The flag is read at every step, so it has a cache line of its own.
 
     def __init__(self, path: str) -> None:
-        self.path, self._counter = path, np.asarray(np.memmap(path, np.int64, "r+", shape=1))
+        self.path = path
+        self._counter = np.asarray(np.memmap(path, np.int64, "r+"))
+        self.called_off = self._counter[-1:].data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Queue, (self.path,)
 
     def restart(self) -> None:
         self._counter[0] = 0
+
+    def call_off(self) -> None:
+        """Every worker drops its episode at the next step."""
+        self.called_off[0] = 1
 
     def draw(self, n: int) -> Iterator[int]:
         """Numbers below `n` that no other process gets."""

@@ -6,13 +6,10 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-from signrl_envs import DisturbanceWrapper, Plant, PlantEnv
+from sb3_signrl.loop.layers import Role, is_patched, walk
+from signrl_envs import Plant, PlantEnv
 from signrl_envs.compiler import fingerprint
 from signrl_envs.schedule import tabulate
-
-# By name, because importing RL Zoo replaces Gymnasium's TimeLimit with its own.
-TIME_LIMITS = {"gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit"}
-TRANSPARENT = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, Monitor)
 
 
 class Unsuitable(Exception):
@@ -29,10 +26,6 @@ class Scene(NamedTuple):
     key: tuple  # Equal for envs that behave alike.
 
 
-def full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 def describe(env: gym.Env) -> Scene:
     """Read the live objects, never the spec, which misses later edits."""
     base = env.unwrapped
@@ -45,20 +38,23 @@ def describe(env: gym.Env) -> Scene:
     if base.render_mode == "human":
         raise Unsuitable('its render_mode is "human"')
 
-    events, time_limits = tabulate((), 0), []
-    while isinstance(env, gym.Wrapper):
-        name = type(env).__name__
-        if {"step", "reset"} & vars(env).keys():
-            raise Unsuitable(f"a method of its {name} has been replaced")
-        if type(env) is DisturbanceWrapper:
-            events = np.vstack([env.events, events])
-        elif full_name(type(env)) in TIME_LIMITS:
-            time_limits.append(env._max_episode_steps)  # type: ignore[attr-defined]
-        elif type(env) not in TRANSPARENT:
-            raise Unsuitable(f"it is wrapped in {name}")
-        elif isinstance(env, Monitor) and (env.results_writer or env.info_keywords or env.reset_keywords):
+    events = tabulate((), 0)
+    time_limits = []
+    for layer in walk(env):
+        wrapper = layer.wrapper
+        if layer.role is Role.DISTURBANCE:
+            events = np.vstack([wrapper.events, events])
+        elif layer.role is Role.TIME_LIMIT:
+            time_limits.append(layer.time_limit)
+        elif layer.role is not Role.COUNTER:
+            patched = is_patched(wrapper)
+            raise Unsuitable(
+                f"a method of its {layer.name} has been replaced" if patched else f"it is wrapped in {layer.name}"
+            )
+        elif isinstance(wrapper, Monitor) and (
+            wrapper.results_writer or wrapper.info_keywords or wrapper.reset_keywords
+        ):
             raise Unsuitable("its Monitor records each episode")
-        env = env.env
     time_limit = min(time_limits, default=None)
     code = fingerprint(base.plant)
     base.simulation.configure(base.plant)  # Its functions may have been edited.

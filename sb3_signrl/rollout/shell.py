@@ -1,5 +1,6 @@
 """The stock wrappers around an env only count steps, yet can cost as much as the policy. They are told afterwards."""
 
+import itertools
 import math
 from types import SimpleNamespace
 from typing import Any
@@ -7,23 +8,21 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_signrl.rollout.scene import TIME_LIMITS, TRANSPARENT, full_name
+from sb3_signrl.loop.layers import Layer, Role, walk
 
 
 class Shell:
     """The outer wrappers of an env, down to the first that may do more than count. `core` is what they hold."""
 
     def __init__(self, env: Any) -> None:
-        self.wrappers: list[Any] = []
-        while _only_counts(env):
-            self.wrappers.append(env)
-            env = env.env
-        self.core = env
-        self._timers = [wrapper for wrapper in self.wrappers if type(wrapper) not in TRANSPARENT]
+        layers = list(itertools.takewhile(_only_counts, walk(env)))
+        self.wrappers = [layer.wrapper for layer in layers]
+        self.core = self.wrappers[-1].env if layers else env
+        self._timers = [layer for layer in layers if layer.role is Role.TIME_LIMIT]
         self._monitors = [wrapper for wrapper in self.wrappers if type(wrapper) is Monitor]
 
     def time_limit(self, most: int) -> int:
-        return math.ceil(min([most] + [max(timer._max_episode_steps, 1) for timer in self._timers]))
+        return math.ceil(min([most] + [max(timer.time_limit, 1) for timer in self._timers]))
 
     def catch_up(self, rewards: list[float], last: tuple[Any, ...]) -> tuple[Any, ...]:
         """
@@ -34,7 +33,7 @@ class Shell:
         if not self.wrappers:
             return last
         for timer in self._timers:
-            timer._elapsed_steps = len(rewards) - 1
+            timer.wrapper._elapsed_steps = len(rewards) - 1
         for monitor in self._monitors:
             monitor.rewards = rewards[:-1]
             monitor.total_steps += len(rewards) - 1
@@ -45,7 +44,7 @@ class Shell:
             self.wrappers[-1].env = self.core
 
 
-def _only_counts(env: Any) -> bool:
-    if type(env) is gym.wrappers.PassiveEnvChecker and not env.checked_step:
+def _only_counts(layer: Layer) -> bool:
+    if type(layer.wrapper) is gym.wrappers.PassiveEnvChecker and not layer.wrapper.checked_step:
         return False
-    return (type(env) in TRANSPARENT or full_name(type(env)) in TIME_LIMITS) and "step" not in vars(env)
+    return layer.role in (Role.COUNTER, Role.TIME_LIMIT)

@@ -1,14 +1,17 @@
 """The `stepped` back end: ordinary `VecEnv.step`, in waves of one episode for each slot."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_signrl import encoding
+from sb3_signrl.loop import statistics
 from sb3_signrl.network import Controllers, Network
+from sb3_signrl.rollout import gate
+from sb3_signrl.rollout.access import Access
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order, logged_part
 from sb3_signrl.tally import count_steps, empty_tallies, pool
 
@@ -21,10 +24,15 @@ class SteppedBackend(Backend):
     name = "stepped"
 
     def __init__(
-        self, venv: VecEnv, network: Network, rules: Rules, on_step: Callable[[dict[str, Any]], None] | None
+        self, access: Access, network: Network, rules: Rules, on_step: Callable[[dict[str, Any]], None] | None
     ) -> None:
-        self.venv, self.network, self.rules, self.on_step = venv, network, rules, on_step
-        self.normalizer = unwrap_vec_normalize(venv)
+        self.access = access
+        self.venv = access.venv
+        self.network = network
+        self.rules = rules
+        self.on_step = on_step
+        self.normalizer = unwrap_vec_normalize(self.venv)
+        access.call_all("set_gate", True)
         # VecNormalize's statistics are updated from the tallies, which must then be of what it sees.
         self.raw_space = (
             self.normalizer.venv.observation_space if self.normalizer and self.normalizer.norm_obs else None
@@ -43,9 +51,9 @@ class SteppedBackend(Backend):
         if not (self.normalizer and self.raw_space and self.normalizer.training):
             return
         n, mean, variance = pool(episodes.tallies, episodes.returns)
-        statistics = self.normalizer.obs_rms
+        running = self.normalizer.obs_rms
         for key, part, place in encoding.parts(self.raw_space):
-            rms = statistics.get(key) if isinstance(statistics, dict) else statistics
+            rms = running.get(key) if isinstance(running, dict) else running
             if rms is not None and n:
                 rms.update_from_moments(mean[place].reshape(part.shape), variance[place].reshape(part.shape), n)
 
@@ -54,8 +62,11 @@ class SteppedBackend(Backend):
     ) -> None:
         venv, network = self.venv, self.network
         decode, shape = encoding.decoder(network.action_space), (venv.num_envs, *(network.action_space.shape or ()))
-        venv.seed(int(seeds[jobs[0]]))
-        venv.unwrapped._seeds = np.resize(seeds[jobs], venv.num_envs).tolist()  # `seed` cannot give two slots one seed.
+        if self.access.workers:
+            waiting = [None] * (venv.num_envs - len(jobs))
+            venv.set_options([{gate.SEED: seed} for seed in seeds[jobs].tolist() + waiting])
+        else:
+            venv.seed(int(seeds[jobs[0]]))
         with self._normalizer_held():
             observations = venv.reset()
         # A slot whose episode is over repeats its last action, and nothing of it is counted.
@@ -104,15 +115,6 @@ class SteppedBackend(Backend):
                     return
         self.rules.check_cut()
 
-    @contextlib.contextmanager
-    def _normalizer_held(self) -> Iterator[None]:
+    def _normalizer_held(self) -> contextlib.AbstractContextManager[None]:
         """Particles are compared on true rewards and on statistics that stay put for the generation."""
-        if self.normalizer is None:
-            yield
-            return
-        settings = self.normalizer.training, self.normalizer.norm_reward
-        self.normalizer.training = self.normalizer.norm_reward = False
-        try:
-            yield
-        finally:
-            self.normalizer.training, self.normalizer.norm_reward = settings
+        return statistics.held(self.normalizer) if self.normalizer else contextlib.nullcontext()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import signal
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from multiprocessing import connection
@@ -17,24 +16,24 @@ from sb3_signrl.rollout.host import Host, make_request, open_reply
 from sb3_signrl.rollout.workers import Workers
 
 _AGENT = "_signrl_agent"
-_PATIENCE = 5.0  # Seconds that a worker has to abandon an episode.
+_CLOSED = "signrl: closed"
+_PATIENCE = 5.0  # Seconds that a worker has to finish its step, after an error or Ctrl-C.
 
 
 class _Agent:
-    """Set as an attribute of a worker's env, and then called through `env_method`."""
+    """Serves requests in a worker. It is an attribute of the worker's env, and is called through `env_method`."""
 
-    host: Host | None = None
-    working = False
+    def __init__(self, env: gym.Env) -> None:
+        self.host = Host(env)
+        self.working = False
+        self.previous_handler = signal.signal(signal.SIGINT, self._interrupt)
 
-    def __call__(self, request: bytes | None) -> bytes | None:
-        if self.host is None:
-            # `env_method` passes no `self`, but the worker's loop, which is our caller, holds the wrapped env.
-            self.host = Host(next(v for v in sys._getframe(1).f_locals.values() if isinstance(v, gym.Env)))
-            self.previous_handler = signal.signal(signal.SIGINT, self._interrupt)
+    def __call__(self, request: bytes | None) -> bytes | str:
         if request is None:
+            self.host.close()
             signal.signal(signal.SIGINT, self.previous_handler)
             delattr(self.host.env, _AGENT)
-            return None
+            return _CLOSED
         try:
             self.working = True
             reply = self.host.serve(request)
@@ -50,40 +49,60 @@ class _Agent:
             raise KeyboardInterrupt
 
 
+def _attach(env: gym.Env) -> None:
+    delattr(gym.Env, _attach.__name__)
+    setattr(env, _AGENT, _Agent(env))
+
+
+class _Hook:
+    """Unpickled in a worker, it gives envs the method `_attach` for one call. Only a method is handed the env."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return setattr, (gym.Env, _attach.__name__, _attach)
+
+
 class SubprocWorkers(Workers):
-    can_queue = os.name == "posix"
+    can_queue = os.name == "posix"  # Elsewhere a mapped file cannot be deleted.
 
     def __init__(self, venv: SubprocVecEnv) -> None:
-        self.venv, self.size = venv, venv.num_envs
+        self.venv = venv
+        self.size = venv.num_envs
         self._busy: dict[Any, int] = {}
-        venv.set_attr(_AGENT, _Agent())
+        venv.set_attr(_AGENT, _Hook())
+        venv.env_method(_attach.__name__)
 
     def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
-        # The message that `env_method` would send, without its wait for the reply.
-        message = pickle.dumps(("env_method", (_AGENT, (make_request(method, *arguments),), {})))
+        message = _message(make_request(method, *arguments))
         for worker in workers:
             self.venv.remotes[worker].send_bytes(message)
             self._busy[self.venv.remotes[worker]] = worker
 
     def receive(self) -> tuple[int, Any]:
         remote: Any = connection.wait(self._busy)[0]
-        worker, reply = self._busy.pop(remote), remote.recv()
+        worker = self._busy.pop(remote)
+        reply = remote.recv()
         if not reply:
             raise KeyboardInterrupt
         return worker, open_reply(reply)
 
     def close(self) -> None:
         try:
-            for remote, worker in self._busy.items():
-                # A reply left in a pipe would answer the user's next call.
-                if not remote.poll(0.5):
-                    os.kill(self.venv.processes[worker].pid, signal.SIGINT)
-                if not remote.poll(_PATIENCE):
-                    raise TimeoutError
-                remote.recv()
-            self.venv.env_method(_AGENT, None)
-        except EOFError, OSError:
+            for remote in self.venv.remotes:
+                remote.send_bytes(_message(None))
+            for remote in self.venv.remotes:
+                reply = None
+                while not (isinstance(reply, str) and reply == _CLOSED):  # Earlier replies would answer the next call.
+                    if not remote.poll(_PATIENCE):
+                        raise TimeoutError
+                    reply = remote.recv()
+            self.venv.waiting = False
+        except EOFError, OSError, pickle.UnpicklingError:
             _shut_down(self.venv)
+
+
+def _message(request: bytes | None) -> bytes:
+    """What `env_method` would send. Sending it ourselves avoids its wait for the reply."""
+    return pickle.dumps(("env_method", (_AGENT, (request,), {})))
 
 
 @contextlib.contextmanager

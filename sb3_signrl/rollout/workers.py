@@ -24,8 +24,9 @@ class Workers(ABC):
     def receive(self) -> tuple[int, Any]:
         """Wait for any call to end, and return its worker and its result."""
 
-    def close(self) -> None:  # noqa: B027
-        """Abandon the calls in hand, and leave the VecEnv usable."""
+    @abstractmethod
+    def close(self) -> None:
+        """Abandon the calls in hand, close each `Host`, and leave the VecEnv usable."""
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
         self.send(range(self.size), method, *arguments)
@@ -48,3 +49,7 @@ class LocalWorkers(Workers):
 
     def receive(self) -> tuple[int, Any]:
         return self._results.pop()
+
+    def close(self) -> None:
+        for host in self.hosts:
+            host.close()

@@ -8,63 +8,31 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_signrl import encoding
-from sb3_signrl.baselines import RescaledPolicy
-from sb3_signrl.forward import CLIP, SQUASH, Architecture
+from sb3_signrl.forward import CHOOSE, CLIP, SQUASH, Architecture
+from sb3_signrl.loop.folding import NotLowerable
 from sb3_signrl.network import Controllers, Network
 from sb3_signrl.policies import MlpPolicy
 
 _ACTING = ("forward", "predict", "_predict", "get_distribution", "_get_action_dist_from_latent", "_build_mlp_extractor")
 
 
-class NotLowerable(ValueError):
-    """The model has a part with no compiled form. The message names it."""
-
-
-def statistics_of(model: Any, given: VecNormalize | None) -> VecNormalize | None:
-    """The VecNormalize that the model's observations must pass through, if any."""
-    normalizer = given or getattr(model, "_vec_normalize_env", None)
-    if normalizer is not None:
-        return normalizer if normalizer.norm_obs else None
-    # SB3 leaves this trace of any VecNormalize. Our A2C baseline uses one for rewards only.
-    used_one = getattr(model, "_last_original_obs", None) is not None and not isinstance(model.policy, RescaledPolicy)
-    if getattr(model, "needs_vec_normalize", used_one):
-        raise ValueError(
-            "This model was trained under VecNormalize, whose statistics are not in its file. "
-            "Pass them as `vec_normalize`, or with --vec-normalize."
-        )
-    return None
-
-
-def lower(model: Any, vec_normalize: VecNormalize | None = None) -> tuple[Network, Controllers]:
-    """The deterministic policy of SIGNRL, A2C, PPO or ARS, from raw observations to actions."""
+def lower(model: Any) -> tuple[Network, Controllers]:
+    """The deterministic policy of SIGNRL, A2C, PPO or ARS, without its loop."""
     policy = model.policy
-    if isinstance(policy, MlpPolicy):
-        if part := policy.torch_only():
-            raise NotLowerable(part)
-        network, controller = policy.lower()[0], policy.lower()[1].take([0])
-    else:
-        network, controller = _lower_other(policy)
-    normalizer = statistics_of(model, vec_normalize)
-    if normalizer is None:
-        return network, controller
-    rms = normalizer.obs_rms
-    if isinstance(rms, dict):
-        raise NotLowerable("VecNormalize over a Dict")
-    if rms.mean.size != network.n_inputs:
-        raise NotLowerable(f"a VecNormalize of shape {rms.mean.shape} on {network.n_inputs} inputs")
-    if controller.mean.any() or (controller.gain != 1).any():
-        raise NotLowerable("a VecNormalize on top of the policy's own normaliser")
-    controller.mean[0], controller.gain[0] = rms.mean.ravel(), 1 / np.sqrt(rms.var.ravel() + normalizer.epsilon)
-    architecture = network.architecture._replace(input_limit=float(normalizer.clip_obs))
-    return Network(network.observation_space, network.action_space, architecture), controller
+    if not isinstance(policy, MlpPolicy):
+        return _lower_other(policy)
+    if part := policy.torch_only():
+        raise NotLowerable(part)
+    return policy.lower()
 
 
 def _lower_other(policy: Any) -> tuple[Network, Controllers]:
     head, low, high, _ = encoding.action_head(policy.action_space)
+    if head == CHOOSE:  # SB3 counts choices from 0, whatever the space's `start`.
+        low, high = low - low, high - low
     modules = _acting_modules(policy)
     extractor = getattr(policy, "pi_features_extractor", policy.features_extractor)
     if type(extractor) is not FlattenExtractor:

@@ -1,0 +1,122 @@
+"""Reaches the envs inside a VecEnv, wherever they live, and describes the loop that they are part of."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
+
+from sb3_signrl.loop import statistics
+from sb3_signrl.loop.describing import with_vec_wrappers
+from sb3_signrl.loop.layers import is_patched, walk
+from sb3_signrl.loop.parts import Unknown
+from sb3_signrl.loop.record import Loop
+from sb3_signrl.loop.watching import Watch, watching
+from sb3_signrl.rollout.subproc import SubprocWorkers, watching_workers
+from sb3_signrl.rollout.workers import LocalWorkers, Workers
+
+_TRIAL_STEPS = 200
+
+
+@dataclasses.dataclass
+class Access:
+    """
+    :param workers: None for a kind of VecEnv whose envs cannot be reached.
+    :param has_whole_episodes: Whether the envs can be played directly, with no step of the VecEnv left out.
+    """
+
+    venv: VecEnv
+    workers: Workers | None
+    has_whole_episodes: bool
+    watches: list[Watch]
+    _inside: Loop = dataclasses.field(default_factory=Loop)
+
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        return self.workers.call_all(method, *arguments) if self.workers else []
+
+    def describe(self, ask_workers: bool = True) -> Loop:
+        """The loop of the first env, with all that has been seen of it so far."""
+        if self.workers and (ask_workers or not self.workers.concurrent):
+            self.workers.send([0], "loop")
+            self._inside = self.workers.receive()[1]
+        loop = self._inside
+        if self.workers and not _is_stock(self.venv.unwrapped):
+            loop = dataclasses.replace(loop, parts=(*loop.parts, Unknown(type(self.venv.unwrapped).__name__)))
+        return with_vec_wrappers(loop, self.venv, self.watches)
+
+    @contextlib.contextmanager
+    def statistics_held(self) -> Iterator[None]:
+        """Any VecNormalize learns nothing, and passes on true rewards."""
+        with contextlib.ExitStack() as stack:
+            for wrapper in _vec_normalizers(self.venv):
+                stack.enter_context(statistics.held(wrapper))
+            yield
+
+
+@contextlib.contextmanager
+def open_access(venv: VecEnv) -> Iterator[Access]:
+    """Until this ends, users' own wrappers are watched and strict Monitors allow early resets."""
+    base = venv.unwrapped
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(watching_workers(venv))
+        workers = _connect(base)
+        if workers:
+            stack.callback(workers.close)
+            workers.call_all("open")
+        direct = workers is not None and venv is base and _is_stock(base)
+        yield Access(venv, workers, direct, stack.enter_context(watching(venv)))
+
+
+def describe(venv: VecEnv, trial: bool = False) -> Loop:
+    """:param trial: Take random steps if that is the only way to learn what a wrapper does."""
+    with open_access(venv) as access:
+        loop = access.describe()
+        if not (trial and any(isinstance(part, Unknown) for part in loop.parts)):
+            return loop
+        space = venv.action_space
+        with access.statistics_held():
+            venv.reset()
+            for _ in range(_TRIAL_STEPS):
+                venv.step(np.array([space.sample() for _ in range(venv.num_envs)]))
+        # The trial has moved any statistics inside the envs.
+        access.call_all("set_statistics", [part for part in loop.statistics if part.name != "VecNormalize"])
+        return access.describe()
+
+
+def restore_statistics(loop: Loop, venv: VecEnv) -> None:
+    """Put a model's statistics into the env's normalising wrappers of the same kind."""
+    outer = iter([part for part in loop.statistics if part.name == "VecNormalize"])
+    for wrapper in _vec_normalizers(venv):
+        if loop.returns:
+            statistics.fill(wrapper.ret_rms, loop.returns)
+        if wrapper.norm_obs and (part := next(outer, None)):
+            statistics.set_moments(wrapper, part.moments)
+            wrapper.epsilon = part.epsilon
+            wrapper.clip_obs = part.limit
+    if inner := [part for part in loop.statistics if part.name != "VecNormalize"]:
+        with open_access(venv) as access:
+            access.call_all("set_statistics", inner)
+
+
+def _vec_normalizers(venv: VecEnv) -> list[VecNormalize]:
+    return [layer.wrapper for layer in walk(venv) if isinstance(layer.wrapper, VecNormalize)][::-1]
+
+
+def _is_stock(base: VecEnv) -> bool:
+    """Whether it steps its envs and does nothing more."""
+    for kind in type(base).__mro__:
+        if kind in (DummyVecEnv, SubprocVecEnv) or "connect_workers" in vars(kind):
+            return not is_patched(base)
+        if {"step", "step_async", "step_wait", "reset"} & vars(kind).keys():
+            break
+    return False
+
+
+def _connect(base: Any) -> Workers | None:
+    if isinstance(base, DummyVecEnv):
+        return LocalWorkers(base)
+    if isinstance(base, SubprocVecEnv):
+        return SubprocWorkers(base)
+    return base.connect_workers() if hasattr(type(base), "connect_workers") else None
