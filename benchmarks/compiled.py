@@ -14,6 +14,7 @@ from benchmarks import evosax_peer
 from benchmarks.timing import learning_rate, seconds, side_by_side, table
 from examples import maglev, mixing_tank
 from sb3_signrl import SIGNRL, Plant, Uniform
+from sb3_signrl.machine import n_cores
 from sb3_signrl.rollout.base import Rules
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import describe
@@ -32,7 +33,7 @@ print(time.perf_counter() - began)
 
 def against_evosax():
     network, controller = SIGNRL("MlpPolicy", CART_POLE, seed=0).learn().policy.lower()
-    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), ThreadPoolExecutor(), os.cpu_count())
+    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), ThreadPoolExecutor(), n_cores())
     jobs = np.zeros(BUDGET // 200, np.int64), np.arange(BUDGET // 200)
     row = table("Work", "Ours, M steps/s", "evosax, live", "Ratio", "evosax, with dead steps", "Ratio")
     for n in (30, 1024):

@@ -7,7 +7,6 @@ Defaults are tuned on seeds below 3000 and reported on seeds from 3000.
 
 import argparse
 import contextlib
-import os
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -20,6 +19,7 @@ from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.analysis import evaluate_scenarios, record
 from sb3_signrl.experiments import FRESH_SEED, compare
 from sb3_signrl.experiments.jobs import run_jobs
+from sb3_signrl.machine import n_cores
 
 OUT, CART_POLE = Path("results/quality"), "ContinuousCartPole-v0"
 
@@ -123,7 +123,7 @@ def runs(env, steps, seeds, **arguments):
 
 
 def execute(function, jobs, isolated=False):
-    return run_jobs(function, jobs, OUT, os.cpu_count(), isolated)
+    return run_jobs(function, jobs, OUT, n_cores(), isolated)
 
 
 def targets(first):

@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def run_jobs(
     missing = {file: job for file, job in zip(files, jobs, strict=True) if not file.exists()}
     (folder / "finished").mkdir(parents=True, exist_ok=True)
     console = Console(stderr=True)
+    bystanders = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(
         n_jobs,
         multiprocessing.get_context("spawn"),
@@ -58,36 +60,63 @@ def run_jobs(
                 if not console.is_terminal and count % max(1, len(jobs) // 20) == 0:
                     console.print(f"{count} of {len(jobs)} runs finished")
         except BaseException:
-            for pid in list(pool._processes):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
-                        process.kill()
+            _kill(pool, set(multiprocessing.active_children()) - bystanders)
             raise
     return [json.loads(file.read_bytes()) for file in files]
 
 
+def _kill(pool: ProcessPoolExecutor, workers: set[BaseProcess]) -> None:
+    """End the pool's workers, and every process that they started."""
+    descendants = []  # Listed first, for an orphan can no longer be traced.
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendants += psutil.Process(worker.pid).children(recursive=True)
+    pool.kill_workers()
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 class Meter:
-    """Wall time and CPU time within `running` blocks, and the most memory seen at the end of one. Workers count too."""
+    """
+    Wall time and CPU time within `running` blocks, and the most memory seen at the end of one.
+
+    Workers that are alive at the end of a block count too. Memory is the sum of resident sizes,
+    which every system reports, so a library counts once for each process that has loaded it.
+    """
 
     def __init__(self) -> None:
         self.seconds = self.cpu_seconds = self.peak_mb = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        process = psutil.Process()
-        cpu, began = self._cpu(process), time.perf_counter()
+        cpu_before = _of_children(_cpu_seconds)
+        own_cpu_before = time.process_time()
+        began = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - began
-        self.cpu_seconds += self._cpu(process) - cpu
-        # Workers share their libraries with us, so only what is theirs alone is added.
-        used = process.memory_info().rss + sum(
-            child.memory_full_info().uss for child in process.children(recursive=True)
-        )
-        self.peak_mb = max(self.peak_mb, used / 1e6)
+        self.cpu_seconds += time.process_time() - own_cpu_before
+        self.cpu_seconds += sum(cpu - cpu_before.get(child, 0) for child, cpu in _of_children(_cpu_seconds).items())
+        used = _resident_mb(psutil.Process()) + sum(_of_children(_resident_mb).values())
+        self.peak_mb = max(self.peak_mb, used)
 
-    @staticmethod
-    def _cpu(process: psutil.Process) -> float:
-        return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in process.children(recursive=True))
+
+def _of_children(measure: Callable[[psutil.Process], float]) -> dict[psutil.Process, float]:
+    readings = {}
+    for child in psutil.Process().children(recursive=True):
+        # A child may end at any moment, or belong to another user.
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            readings[child] = measure(child)
+    return readings
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _resident_mb(process: psutil.Process) -> float:
+    return process.memory_info().rss / 1e6
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
