@@ -28,18 +28,23 @@ def parts(space: spaces.Space) -> Iterator[tuple[Any, Any, slice]]:
         start += size
 
 
+def choice_counts(space: Any) -> np.ndarray:
+    """The size of each group of a Discrete or MultiDiscrete, in a type that sums do not overflow."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
+
+
 def encode(space: Any, observations: Any) -> np.ndarray:
     """One row of float64 for each observation of a batch. Choices become one-hot."""
     if isinstance(space, spaces.Dict):
         return np.hstack([encode(part, observations[key]) for key, part in space.items()])
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return np.array(observations, dtype=float, order="C").reshape(-1, spaces.flatdim(space))
-    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    choices = np.reshape(observations, (-1, len(counts))).astype(np.int64) - np.ravel(space.start)
-    if (choices < 0).any() or (choices >= counts).any():
+    counts = choice_counts(space)
+    choices = np.reshape(observations, (-1, len(counts))).astype(float) - np.ravel(space.start)
+    if not ((choices >= 0) & (choices < counts)).all():  # NaN fails this too.
         raise ValueError(f"The observation {observations!r} lies outside its space, {space}. Correct one of the two.")
     rows = np.zeros((len(choices), counts.sum()))
-    np.put_along_axis(rows, choices + counts.cumsum() - counts, 1.0, axis=1)
+    np.put_along_axis(rows, choices.astype(np.int64) + counts.cumsum() - counts, 1.0, axis=1)
     return rows
 
 
@@ -52,7 +57,7 @@ def measured_inputs(space: spaces.Space) -> np.ndarray:
 def action_head(space: Any) -> tuple[int, np.ndarray, np.ndarray, int]:
     """The kind of action map, the lowest and highest value of each action, and the outputs needed."""
     if isinstance(space, spaces.Box):
-        low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+        low, high = _float_bounds(space)
         # Many envs spell "unbounded" as the largest float32.
         if not (np.abs([low, high]) < 1e30).all():
             raise ValueError(
@@ -64,16 +69,26 @@ def action_head(space: Any) -> tuple[int, np.ndarray, np.ndarray, int]:
         return THRESHOLD, np.zeros(size), np.ones(size), size
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         raise ValueError(f"`env` has the actions {space}. Use Box, Discrete, MultiDiscrete or MultiBinary.")
-    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    counts = choice_counts(space)
     low = np.ravel(space.start).astype(float)
     return CHOOSE, low, low + counts - 1, int(counts.sum())
+
+
+def _float_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Flat float64 bounds. A 64-bit integer may round outwards, so such a bound is moved back in."""
+    low = space.low.astype(float).ravel()
+    high = space.high.astype(float).ravel()
+    # Python compares a float with an integer exactly, and NumPy does not.
+    too_low = low.astype(object) < space.low.astype(object).ravel()
+    too_high = high.astype(object) > space.high.astype(object).ravel()
+    return np.where(too_low, np.nextafter(low, np.inf), low), np.where(too_high, np.nextafter(high, -np.inf), high)
 
 
 def decoder(space: Any) -> Callable[[np.ndarray], Any]:
     """A function that copies float64 actions, already in the space's shape, to its type."""
     dtype = space.dtype
     if isinstance(space, spaces.Box) and dtype.kind != "f":
-        return lambda actions: actions.round().astype(dtype)
+        return lambda actions: np.asarray(actions.round()).astype(dtype)  # `round` makes a scalar of shape ().
     return operator.methodcaller("astype", dtype)
 
 

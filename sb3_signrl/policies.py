@@ -1,4 +1,4 @@
-"""SB3 policies. They are ordinary torch modules, and run through the compiled forward pass."""
+"""SB3 policies. They are ordinary torch modules, whose `predict` runs through the compiled forward pass."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ from torch import nn
 from sb3_signrl import encoding
 from sb3_signrl.actor import make_actor
 from sb3_signrl.checks import check_memory
-from sb3_signrl.forward import Architecture
+from sb3_signrl.forward import CHOOSE, SQUASH, Architecture
 from sb3_signrl.network import Controllers, Network
 from signrl_envs.ranges import check_count
 
@@ -84,10 +84,13 @@ class MlpPolicy(BasePolicy):
         self.register_buffer("gain", gain)
         sizes = np.array([len(gain), *self.net_arch, n_outputs], np.int64)
         self._architecture = Architecture(sizes, activation_fn is nn.ReLU, head, low, high, math.inf)
+        self._head = _TorchHead(action_space)
         self._lowered: _Lowered | None = None
 
     def outputs(self, inputs: torch.Tensor) -> torch.Tensor:
         """The last layer's values for a batch of flat, normalised observations."""
+        if self._only_flattens():
+            return self.layers(inputs)
         shaped = {
             key: inputs[:, place].reshape(-1, *part.shape)
             if isinstance(part, spaces.Box | spaces.MultiBinary)
@@ -103,11 +106,10 @@ class MlpPolicy(BasePolicy):
 
     def torch_only(self) -> str | None:
         """The name of the part that has no compiled form, if there is one."""
-        extractor = self.features_extractor
         if type(self).outputs is not MlpPolicy.outputs:
             return f"the policy {type(self).__name__}"
-        if type(extractor) not in (FlattenExtractor, CombinedExtractor) or list(extractor.parameters()):
-            return f"the features extractor {type(extractor).__name__}"
+        if not self._only_flattens():
+            return f"the features extractor {type(self.features_extractor).__name__}"
         if self.net_arch and self.activation_fn not in (nn.Tanh, nn.ReLU):
             return f"the activation {self.activation_fn.__name__}"
         return None
@@ -119,7 +121,11 @@ class MlpPolicy(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The action for one observation or for a batch. There is no randomness, so `deterministic` is ignored."""
+        """
+        The action for one observation or for a batch. There is no randomness, so `deterministic` is ignored.
+
+        An observation that holds NaN or infinity gives NaN actions, or a ValueError if they are whole numbers.
+        """
         lowered = self._current()
         if type(observation) is np.ndarray and observation.shape == lowered.flat_shape:
             inputs, batched = observation, False
@@ -128,21 +134,51 @@ class MlpPolicy(BasePolicy):
         if inputs.size == lowered.n_inputs:
             with lowered.actor_lock:
                 lowered.actor.inputs[...] = inputs
-                lowered.actor.act()
+                finite = lowered.actor.act()
                 actions = lowered.actor.action.copy()
         else:
             actions = lowered.network.act(lowered.controller, inputs)[0]
+            finite = np.isfinite(inputs).all()
+        if not finite:
+            sound = np.isfinite(inputs).reshape(-1, lowered.n_inputs).all(axis=1)
+            self._check_sound(observation, sound, batched)
+            actions.reshape(len(sound), -1)[~sound] = np.nan
         shape = (-1, *lowered.action_shape) if batched else lowered.action_shape
         return lowered.decode(actions.reshape(shape)), state
 
     def forward(self, observation: Any, deterministic: bool = True) -> torch.Tensor:
-        """`predict` on tensors. It is not differentiable."""
-        return torch.as_tensor(self.predict(observation)[0])
+        """
+        `predict` in torch's own operations, which can be differentiated, compiled and exported.
+
+        An exported graph cannot raise. Where `predict` would, for NaN, it gives one less than the lowest action.
+        """
+        tensors = {key: torch.as_tensor(observation if key is None else observation[key]) for key, _, _ in self._parts}
+        batched = any(tensors[key].dim() > len(part.shape) for key, part, _ in self._parts)
+        inputs = torch.cat([_encode_tensor(part, tensors[key]) for key, part, _ in self._parts], dim=1)
+        sound = _count(~inputs.isfinite()) == 0
+        if not torch.compiler.is_compiling():
+            self._check_sound(observation, sound.numpy(), batched)
+        actions = self._head(self.outputs(((inputs - self.mean) * self.gain).float()), sound)
+        return actions if batched else actions[0]
 
     def _predict(self, observation: Any, deterministic: bool = True) -> torch.Tensor:
         # SB3 expects a squashed action in [-1, 1] here.
-        action = self.predict(observation)[0]
-        return torch.as_tensor(self.scale_action(action) if self.squash_output else action)
+        actions = self(observation)
+        return self._head.scale(actions) if self.squash_output else actions
+
+    def _only_flattens(self) -> bool:
+        extractor = self.features_extractor
+        return type(extractor) in (FlattenExtractor, CombinedExtractor) and not list(extractor.parameters())
+
+    def _check_sound(self, observation: Any, sound: np.ndarray, batched: bool) -> None:
+        """Raise if a row is not finite, and the actions have no NaN to say so with."""
+        if self._head.dtype.is_floating_point or sound.all():
+            return
+        where = f" in row {sound.argmin()}" if batched else ""
+        raise ValueError(
+            f"`observation` holds NaN or infinity{where}: {observation!r}. No action of {self.action_space} "
+            "stands for that, so correct the env or the sensor, or replace the value before predicting."
+        )
 
     def _encode(self, observation: Any) -> tuple[np.ndarray, bool]:
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
@@ -193,6 +229,61 @@ def _hidden_sizes(net_arch: Any, default: tuple[int, ...]) -> list[int]:
     for size in net_arch or ():
         check_count("net_arch", size)
     return list(default if net_arch is None else net_arch)
+
+
+def _count(flags: torch.Tensor) -> torch.Tensor:
+    """In each row. Unlike `all` and `any`, a sum converts to ONNX's opset 17, which SB3's guide asks for."""
+    return flags.sum(dim=1, keepdim=True)
+
+
+def _encode_tensor(space: Any, values: torch.Tensor) -> torch.Tensor:
+    """`encoding.encode` in torch, for a space that is not a Dict. A choice outside its space becomes NaN."""
+    if is_image_space(space) and values.shape[-3:] != space.shape:
+        values = values.movedim(-1, -3)  # As SB3's `maybe_transpose`.
+    n_rows = values.shape[0] if values.dim() > len(space.shape) else 1
+    rows = values.double().reshape(n_rows, math.prod(space.shape))
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return rows
+    groups = []
+    starts = np.ravel(space.start).tolist()
+    for i, count in enumerate(encoding.choice_counts(space).tolist()):
+        one_hot = rows[:, i : i + 1] == torch.arange(starts[i], starts[i] + count).double()
+        groups.append(one_hot.double().masked_fill(_count(one_hot) == 0, math.nan))
+    return torch.cat(groups, dim=1)
+
+
+class _TorchHead:
+    """`forward.to_action` and `encoding.decoder` in torch."""
+
+    def __init__(self, space: Any) -> None:
+        self.kind, low, high, _ = encoding.action_head(space)
+        self.low = torch.from_numpy(low)
+        self.high = torch.from_numpy(high)
+        self.counts = encoding.choice_counts(space).tolist() if self.kind == CHOOSE else []
+        self.shape = space.shape
+        self.dtype = torch.from_numpy(np.empty(0, space.dtype)).dtype
+
+    def __call__(self, outputs: torch.Tensor, sound: torch.Tensor) -> torch.Tensor:
+        if self.kind == SQUASH:
+            middle = (self.high + self.low) / 2
+            half_range = (self.high - self.low) / 2
+            actions = (middle + half_range * outputs.tanh().double()).clamp(self.low, self.high)
+        elif self.kind == CHOOSE:
+            choices = [group.argmax(dim=1) for group in outputs.split(self.counts, dim=1)]
+            actions = self.low + torch.stack(choices, dim=1).double()
+        else:
+            actions = (outputs > 0).double()
+        if self.dtype.is_floating_point:
+            actions = actions.masked_fill(~sound, math.nan)
+        else:
+            actions = torch.where(sound, actions.round(), self.low - 1).long()
+        return actions.to(self.dtype).reshape(-1, *self.shape)
+
+    def scale(self, actions: torch.Tensor) -> torch.Tensor:
+        """From the bounds to [-1, 1]."""
+        low = self.low.reshape(self.shape)
+        width = (self.high - self.low).reshape(self.shape)
+        return (2 * (actions.double() - low) / width.masked_fill(width == 0, 1.0) - 1).float()
 
 
 class _Lowered:
