@@ -1,5 +1,6 @@
 """A VecEnv on Ray actors. Needs the `ray` extra."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_signrl.checks import import_extra
 from sb3_signrl.rollout.host import Host, make_request, open_reply
@@ -17,6 +18,8 @@ from sb3_signrl.rollout.workers import Workers
 ray: Any = import_extra("ray", "ray")
 
 _ATTEMPTS = 3  # A call that loses this many actors is probably what kills them.
+# When a node runs short of memory Ray kills an actor, and reports that with an error of another family.
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 
 
 def start_local_ray() -> None:
@@ -32,24 +35,31 @@ def start_local_ray() -> None:
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
 
 
+def _writable[T](received: T) -> T:
+    """Arrays that come through Ray are read-only views of its store. Envs and wrappers edit theirs in place."""
+    return copy.deepcopy(received)
+
+
 class _Actor:
     """One env. A DummyVecEnv around it gives exactly SB3's stepping."""
 
-    def __init__(self, make_env: Callable[[], gym.Env], edits: list[tuple[Any, ...]]) -> None:
-        self.venv = DummyVecEnv([make_env])
+    def __init__(self, make_env: CloudpickleWrapper, edits: list[tuple[Any, ...]]) -> None:
+        self.venv = DummyVecEnv([make_env.var])
         self.host = Host(self.venv.envs[0])
         for edit in edits:
             self.call(*edit)
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return getattr(self.venv, method)(*args, **kwargs)
+        return getattr(self.venv, method)(*_writable(args), **_writable(kwargs))
 
     def reset(self, seed: int | None, options: dict[str, Any]) -> tuple[Any, ...]:
-        self.venv._seeds, self.venv._options = [seed], [options]
+        if seed is not None:
+            self.venv.seed(seed)
+        self.venv.set_options(_writable(options))
         return self.venv.reset(), self.venv.reset_infos[0]
 
     def step(self, action: np.ndarray) -> tuple[Any, ...]:
-        return *self.venv.step(action[None]), self.venv.reset_infos[0]
+        return *self.venv.step(_writable(action)[None]), self.venv.reset_infos[0]
 
     def serve(self, request: bytes, preparation: bytes | None = None) -> bytes:
         if preparation:
@@ -86,9 +96,11 @@ class RayVecEnv(VecEnv):
             else:
                 start_local_ray()
         self._actor_class = ray.remote(_Actor).options(**{"scheduling_strategy": "SPREAD", **(actor_options or {})})
-        self._env_fns, self.num_envs = list(env_fns), len(env_fns)
+        # The wrapper pickles a function whole, so the arrays that it holds arrive writable.
+        self._env_fns = [CloudpickleWrapper(make_env) for make_env in env_fns]
+        self.num_envs = len(env_fns)
         self._edits: list[dict[Any, tuple[Any, ...]]] = [{} for _ in env_fns]
-        self.actors = [self._actor_class.remote(make_env, []) for make_env in env_fns]
+        self.actors = [self._actor_class.remote(make_env, []) for make_env in self._env_fns]
         spaces = (self.get_attr(name, 0)[0] for name in ("observation_space", "action_space"))
         super().__init__(len(env_fns), *spaces)
 
@@ -115,7 +127,7 @@ class RayVecEnv(VecEnv):
         ]
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos, reset_infos = zip(*ray.get(self._steps), strict=True)
+        observations, rewards, dones, infos, reset_infos = zip(*_writable(ray.get(self._steps)), strict=True)
         self.reset_infos = list(reset_infos)
         return _join(observations), _join(rewards), _join(dones), [info for (info,) in infos]
 
@@ -162,10 +174,10 @@ class RayVecEnv(VecEnv):
         for i, call in [(i, start(i)) for i in self._get_indices(indices)]:
             try:
                 results.append(ray.get(call))
-            except ray.exceptions.RayActorError:
+            except _LOST:
                 self.replace_actor(i)
                 results.append(ray.get(start(i)))
-        return results
+        return _writable(results)
 
 
 def _join(batches: Sequence[Any]) -> Any:
@@ -178,16 +190,26 @@ def _join(batches: Sequence[Any]) -> Any:
 
 class _RayWorkers(Workers):
     def __init__(self, venv: RayVecEnv) -> None:
-        self.venv, self.size = venv, venv.num_envs
+        self.venv = venv
+        self.size = venv.num_envs
         self._calls: dict[Any, tuple[int, bytes, int]] = {}
-        self._preparation: bytes | None = None
+        self._preparations: dict[int, bytes] = {}
+        self._prepared_actors: dict[int, Any] = {}
 
     def send(self, workers: Iterable[int], method: str, *arguments: Any) -> None:
         request = make_request(method, *arguments)
-        if method == "prepare":
-            self._preparation = request
         for worker in workers:
-            self._calls[self.venv.actors[worker].serve.remote(request)] = worker, request, 1
+            if method == "prepare":
+                self._preparations[worker] = request
+                self._prepared_actors[worker] = self.venv.actors[worker]
+            self._start(worker, request, attempt=1)
+
+    def _start(self, worker: int, request: bytes, attempt: int) -> None:
+        # Any use of the VecEnv, such as a callback's, may have replaced the actor since it was prepared.
+        actor = self.venv.actors[worker]
+        preparation = None if self._prepared_actors.get(worker) is actor else self._preparations.get(worker)
+        self._prepared_actors[worker] = actor
+        self._calls[actor.serve.remote(request, preparation)] = worker, request, attempt
 
     def receive(self) -> tuple[int, Any]:
         while True:
@@ -195,21 +217,18 @@ class _RayWorkers(Workers):
             worker, request, attempt = self._calls.pop(call)
             try:
                 return worker, open_reply(ray.get(call))
-            except ray.exceptions.RayActorError as error:
+            except _LOST as error:
                 if attempt == _ATTEMPTS:
                     raise RuntimeError(
                         f"Env {worker} lost its Ray actor {attempt} times on the same episodes, so they are probably "
-                        "the cause. Run the env in a DummyVecEnv to see how it fails."
+                        "the cause. Run the env in a DummyVecEnv to see how it fails, and how much memory it takes."
                     ) from error
                 self.venv.replace_actor(worker)
-                self._calls[self.venv.actors[worker].serve.remote(request, self._preparation)] = (
-                    worker,
-                    request,
-                    attempt + 1,
-                )
+                self._start(worker, request, attempt + 1)
 
     def close(self) -> None:
         # An actor takes calls in order, so one stuck in an abandoned episode would block every later call.
         if self._calls:
             for call in ray.wait(list(self._calls), num_returns=len(self._calls), timeout=5)[1]:
                 self.venv.replace_actor(self._calls[call][0])
+        self._calls.clear()

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import ipaddress
+import itertools
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_signrl import SIGNRL
+from sb3_signrl.rollout.base import Rules
 from tests.helpers import ROOT, Faulty, Target, import_or_skip, weights
 
 ray = import_or_skip("ray")
@@ -66,3 +68,59 @@ def test_an_envs_error_arrives_with_its_traceback():
         pytest.raises(ZeroDivisionError, match="break_down"),
     ):
         trained(venv)
+
+
+def test_arrays_can_be_edited_on_both_sides():
+    class Editing(Target):
+        def __init__(self, offset):
+            self.offset = offset
+
+        def reset(self, *, seed=None, options=None):
+            if options:
+                options["start"] += 1
+            return super().reset(seed=seed)[0], {"options": options}
+
+        def step(self, action):
+            self.offset += 1
+            action *= 2
+            return self.observe(), float(action[0]), True, False, {}
+
+    with contextlib.closing(RayVecEnv([functools.partial(Editing, np.zeros(1))])) as venv:
+        venv.set_options({"start": np.zeros(1)})
+        observations = venv.reset()
+        start = venv.reset_infos[0]["options"]["start"]
+        assert start == [1]
+        assert venv.step(np.float32([[0.25]]))[1] == [0.5]
+        venv.set_attr("offset", np.ones(1))
+        (info,) = venv.step(np.float32([[0.25]]))[3]
+        (offset,) = venv.get_attr("offset")
+        assert offset == [2]
+        assert all(array.flags.writeable for array in (observations, start, offset, info["terminal_observation"]))
+
+
+def test_running_out_of_memory_is_retried(monkeypatch):
+    get = ray.get
+    calls = itertools.count()
+
+    def short_of_memory(call):
+        if next(calls) in (0, 15):
+            raise ray.exceptions.OutOfMemoryError("The node is low on memory.")
+        return get(call)
+
+    with contextlib.closing(RayVecEnv([Target])) as venv:
+        monkeypatch.setattr(ray, "get", short_of_memory)
+        assert venv.has_attr("draw")
+        actor = venv.actors[0]
+        np.testing.assert_array_equal(trained(venv), trained(Target()))
+        assert venv.actors[0] is not actor
+
+
+def test_an_actor_replaced_between_calls_is_prepared_again():
+    network, controller = SIGNRL("MlpPolicy", Target()).policy.lower()
+    episode = (controller, np.zeros(1, np.int64), np.ones(1, np.int64))
+    with contextlib.closing(RayVecEnv([Target])) as venv:
+        workers = venv.connect_workers()
+        workers.call_all("prepare", network, Rules())
+        before = workers.call_all("run", *episode)
+        venv.replace_actor(0)
+        assert repr(workers.call_all("run", *episode)) == repr(before)
