@@ -13,7 +13,7 @@ from stable_baselines3 import A2C, DQN
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from examples import mixing_tank
-from sb3_signrl import SIGNRL, DisturbanceWrapper, Step, baselines
+from sb3_signrl import SIGNRL, DisturbanceWrapper, Plant, Step, baselines
 from sb3_signrl.analysis import record, scenario_env
 from sb3_signrl.analysis.trajectories import predictor
 from sb3_signrl.export import export
@@ -177,3 +177,96 @@ def test_what_cannot_be_exported_is_refused_by_name():
         with pytest.raises(ValueError, match="`vec_normalize`"):
             export(algorithm.load("model"), "out")
     assert not Path("out").exists()
+
+
+def thermal_model(sign, limit=50.0):
+    """A PI controller of a heater (1) or a cooler (-1), whose set points can be out of reach."""
+    plant = Plant(
+        dynamics=lambda x, u: sign * u[0] - x[0],
+        cost=lambda x, r: abs(r[0] - x[0]),
+        output=lambda x: x[0],
+        reference=sign * 0.5,
+        integral_limits=limit,
+        start=[0.0],
+        actions=[(0, 1)],
+        dt=0.1,
+    )
+    model = SIGNRL("LinearPolicy", plant.make(), seed=0).learn(max_generations=1)
+    model.policy.mean.zero_()
+    model.policy.gain.fill_(1.0)
+    model.policy.load_from_vector(np.array([0.0, sign, sign, 0.0]))
+    return model, plant
+
+
+def c_integrator(model, integral=0.0):
+    library = build(export(model, ".")[1])
+    state = np.float32([integral, 0, 0])
+    return state, lambda measurement: call(library.policy_step, measurement, 1, state.ctypes)
+
+
+def onnx_integrator(model, integral=0.0):
+    graph = session(export(model, ".", "onnx")[1])
+    state = np.float32([integral, 0, 0])
+
+    def step(measurement):
+        action, state[None] = graph.run(None, {"measurement": measurement[None], "state": state[None]})
+        return action[0]
+
+    return state, step
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0], ids=["heater", "cooler"])
+@pytest.mark.parametrize("integrator", [c_integrator, onnx_integrator])
+def test_exported_integrals_follow_the_envs_under_saturation(integrator, sign):
+    model, plant = thermal_model(sign)
+    state, step = integrator(model)
+    # The first load saturates the action at its top, and the second at its bottom.
+    env = DisturbanceWrapper(plant.make(600), [Step(50, -2 * sign, length=150), Step(300, 2 * sign, length=150)])
+    observation = env.reset(seed=0)[0]
+    held_on = set()
+    for _ in range(600):
+        before = state[0]
+        action = step(observation[:2])
+        assert state[0] == pytest.approx(observation[2], abs=1e-4)
+        if state[0] == before and abs(observation[1]) > 0.1:
+            held_on.add(state[2])
+        observation = env.step(action)[0]
+    assert held_on >= {-1, 1}
+
+
+@pytest.mark.parametrize("integrator", [c_integrator, onnx_integrator])
+def test_a_tiny_error_adds_up_on_a_large_integral(integrator):
+    model, _ = thermal_model(1.0, limit=2000.0)
+    model.policy.load_from_vector(np.zeros(4))
+    state, step = integrator(model, 1000.0)
+    for _ in range(2000):
+        step(np.float32([0, 1e-4]))  # Each adds 1e-5, and float32 is spaced by 6e-5 here.
+    assert state[0] == pytest.approx(1000.02, abs=1e-4)
+
+
+@pytest.mark.parametrize("language", [["-std=c99"], ["-x", "c++", "-std=c++11", "-nostdinc++"]], ids=["c", "c++"])
+def test_exports_compile_in_one_unit(language):
+    model, _ = thermal_model(1.0)
+    prefixes = ("left", "right", "Left")
+    sources = [export(model, str(k), prefix=prefix)[1] for k, prefix in enumerate(prefixes)]
+    Path("unit.c").write_text("".join(f'#include "{source}"\n' for source in sources))
+    flags = [*language, *STRICT[1:], "-O2", "-fPIC"]
+    subprocess.run([*CC, *flags, "-c", "unit.c", "-o", "unit.o"], check=True)
+    library = build("unit.o")
+    assert [getattr(library, f"{prefix}_self_test")() for prefix in prefixes] == [0, 0, 0]
+
+
+def test_prefixes_that_share_macros_of_other_values_do_not_compile():
+    export(SIGNRL("MlpPolicy", "CartPole-v1"), "one", prefix="left")
+    export(SIGNRL("MlpPolicy", "Pendulum-v1"), "other", prefix="LEFT")
+    Path("unit.c").write_text('#include "one/left.h"\n#include "other/LEFT.h"\n')
+    result = subprocess.run([*CC, "-c", "unit.c"], capture_output=True, text=True)
+    assert result.returncode and "differs only in case" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "prefix", ["errno", "Assert", "SIGNAL", "unistd", "a__b", "a_", "_a", "pthread_x", "nul", None]
+)
+def test_a_prefix_that_clashes_is_refused(prefix):
+    with pytest.raises(ValueError, match="`prefix` is"):
+        export(SIGNRL("MlpPolicy", "CartPole-v1"), ".", prefix=prefix)

@@ -12,16 +12,44 @@ from sb3_signrl.forward import CHOOSE, CLIP, SQUASH, THRESHOLD
 from signrl_envs.integrals import SATURATION
 
 _TEST_VECTORS = 4
-# A header of one of these names, in the include path, would hide the C library's.
-_TAKEN = {"math", "float", "features", "limits", "stddef", "stdint", "stdio", "stdlib", "string", "time"}
+# A header of one of these names, in the include path, would hide the system's.
+_HEADERS = {
+    "C": """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg
+        stdatomic stdbit stdbool stdckdint stdcountof stddef stddefer stdfix stdint stdio stdlib stdmchar
+        stdnoreturn string tgmath threads time uchar wchar wctype""",
+    "POSIX": """aio cpio devctl dirent dlfcn endian fcntl fmtmsg fnmatch ftw glob grp iconv langinfo libgen libintl
+        monetary mqueue ndbm netdb nl_types poll pthread pwd regex sched search semaphore spawn strings stropts
+        syslog tar termios trace ucontext ulimit unistd utime utmpx wordexp""",
+    "common": """alloca ar arduino argp argz arm_acle arm_math arm_neon byteswap cmsis_compiler cmsis_gcc cmsis_os
+        conio cpuid crtdefs crypt direct elf emmintrin envz err error execinfo fastmath features fpu_control
+        freertos fstab fts getopt ieee754 ieeefp ifaddrs immintrin intrin io lastlog link malloc mcheck memory
+        mntent newlib obstack paths picolibc printf process pty reent resolv sal shadow share syscall sysexits
+        tchar termio unwind utmp values varargs vcruntime wait windows winsock winsock2 xlocale xmmintrin""",
+}
+# C and POSIX keep the names that begin with these and an underscore for their libraries.
+_RESERVED = r"(atomic|cnd|memory_order|mtx|posix|pthread|sig|stdc|thrd|tss)(_.*)?"
+_WINDOWS_DEVICES = r"aux|con|nul|prn|com[0-9]|lpt[0-9]"
 
 
 def check_prefix(prefix: str) -> None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", str(prefix)) or prefix.lower() in _TAKEN:
-        raise ValueError(
-            f"`prefix` is {prefix!r}. Give a C identifier of up to 40 letters, digits and underscores "
-            "that starts with a letter and is not the name of a standard header."
-        )
+    if fault := _fault(prefix):
+        raise ValueError(f"`prefix` is {prefix!r}, which {fault}. Give a name such as 'policy' or 'left_motor'.")
+
+
+def _fault(prefix: str) -> str | None:
+    if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", prefix):
+        return "is not a C identifier of up to 40 letters, digits and underscores that starts with a letter"
+    if "__" in f"{prefix}_":
+        return "would make names with two underscores in a row, and C++ reserves those"
+    name = prefix.lower()  # Macros are in capitals, and many file systems ignore case.
+    for family, headers in _HEADERS.items():
+        if name in headers.split():
+            return f"would hide the {family} header <{name}.h>"
+    if re.fullmatch(_RESERVED, name):
+        return "would make names that C or POSIX reserves"
+    if re.fullmatch(_WINDOWS_DEVICES, name):
+        return "cannot name a file on Windows"
+    return None
 
 
 def render(description: Description, prefix: str) -> dict[str, bytes]:

@@ -86,7 +86,7 @@ def _sound(g: _Graph, values: str) -> str:
 def _step(g: _Graph, description: Description) -> None:
     """As the C does it. The state is the integrals, their rounding, and the side of each action. It starts as zeros."""
     net = description.network.architecture
-    limits = np.array(description.integral_limits)
+    limits = np.array(description.integral_limits, float)
     n = len(limits)
     before = g("Slice", "state", [0], [n], [1])
     lost = g("Slice", "state", [n], [2 * n], [1])
@@ -97,7 +97,7 @@ def _step(g: _Graph, description: Description) -> None:
     after = g.clamp(total, -limits, limits)
     rounding = g("Where", g("Less", g("Abs", total), limits), g("Sub", change, g("Sub", after, before)), 0.0)
 
-    push = g("Mul", g("Mul", side, description.directions), g("Unsqueeze", error, [2]))
+    push = g("Mul", g("Mul", side, description.directions.astype(float)), g("Unsqueeze", error, [2]))
     free = g("ReduceMax", g.as_float(g("Or", g("Equal", side, 0.0), g("Less", push, 0.0))), axes=[2], keepdims=0)
     held = g("And", g("Equal", free, 0.0), g("Greater", g("Abs", after), g("Abs", before)))
     integrals = g("Where", held, before, after)
