@@ -138,7 +138,7 @@ class MlpPolicy(BasePolicy):
                 actions = lowered.actor.action.copy()
         else:
             actions = lowered.network.act(lowered.controller, inputs)[0]
-            finite = np.isfinite(inputs).all()
+            finite = bool(np.isfinite(inputs).all())
         if not finite:
             sound = np.isfinite(inputs).reshape(-1, lowered.n_inputs).all(axis=1)
             self._check_sound(observation, sound, batched)
