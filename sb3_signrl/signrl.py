@@ -442,7 +442,8 @@ class SIGNRL(BaseAlgorithm):
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
         self._before_save()
-        super().save(content := io.BytesIO(), exclude, include)
+        super().save(written := io.BytesIO(), exclude, include)
+        content = io.BytesIO(saving.plain(written.getvalue(), loop=self.loop.to_data()))
         with zipfile.ZipFile(content, "a") as archive:
             archive.writestr(saving.SEARCH_FILE, self.search_state.to_bytes())
         if isinstance(path, str | os.PathLike):
@@ -452,14 +453,28 @@ class SIGNRL(BaseAlgorithm):
 
     @classmethod
     def load(
-        cls, path: Any, env: GymEnv | None = None, device: torch.device | str = "cpu", *args: Any, **kwargs: Any
+        cls,
+        path: Any,
+        env: GymEnv | None = None,
+        device: torch.device | str = "cpu",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        *,
+        trusted: bool = False,
+        **kwargs: Any,
     ) -> Self:
-        """Load a model, as for any SB3 algorithm. The file holds pickles, so it must be one that you trust."""
+        """
+        Load a model, as for any SB3 algorithm, but without running any code that the file holds.
+
+        :param trusted: Unpickle whatever it holds. Needed only for a file with its author's own classes or functions.
+        """
         stream, attributes = saving.read_model(path)
         saving.check_format(path, attributes)
+        objects = saving.custom_objects(cls, attributes, custom_objects, trusted)
         with zipfile.ZipFile(stream) as archive:
             kwargs["saved_search"] = archive.read(saving.SEARCH_FILE)
-        model = super().load(stream, env, "cpu", *args, **kwargs)
+        model = super().load(stream, env, "cpu", objects, print_system_info, force_reset, **kwargs)
         model._after_load(reseed="seed" in kwargs)
         return model
 

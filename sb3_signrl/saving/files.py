@@ -1,11 +1,14 @@
 """Model files: writing one without risk to the last, and telling why one cannot be read."""
 
+import contextlib
+import errno
 import io
 import json
 import os
 import shutil
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from stable_baselines3.common.save_util import open_path
 
 SEARCH_FILE = "search.npz"  # Beside SB3's own members. Among its attributes, base64 would make saving slow.
 
-FORMAT = 2
+FORMAT = 3
 """Raise this when the saved attributes or `SearchState` change. `SearchState.from_bytes` migrates older files."""
 
 
@@ -26,12 +29,24 @@ def write_atomically(path: str | os.PathLike, content: bytes) -> None:
         with temporary.open("xb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            with _unless_refused():
+                os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, temporary)
+            with contextlib.suppress(OSError):  # FAT and many network shares have no modes.
+                shutil.copymode(target, temporary)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Some file systems do not offer fsync. Others report there that the data was not written."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def with_zip_suffix(path: str | os.PathLike) -> Path:
