@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import shlex
 import signal
 import sys
@@ -11,10 +12,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
+from sb3_contrib import RecurrentPPO
+from sb3_signrl.loop.record import Loop
+from stable_baselines3 import A2C
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.cli import main
-from tests.helpers import ROOT, python, start, weights
+from sb3_signrl.cli import main, values
+from sb3_signrl.experiments import envs, folders, sources
+from sb3_signrl.experiments.saved import open_model
+from tests.helpers import ROOT, Target, python, start, weights
 
 
 @pytest.fixture
@@ -52,12 +60,12 @@ def test_the_main_job_then_evaluate_and_export(signrl):
     assert "void pole_act(const float *observation, float *action);" in Path("c/pole.h").read_text()
 
 
-def test_a_model_from_python_knows_its_env_unless_a_wrapper_hides_it(signrl):
+def test_a_model_from_python_knows_its_env(signrl):
     env = gym.make("signrl/MountainCar-v0", max_episode_steps=7)
     SIGNRL("MlpPolicy", env).learn(max_generations=1).save("plain")
-    SIGNRL("MlpPolicy", gym.Wrapper(env)).learn(max_generations=1).save("wrapped")
+    SIGNRL("MlpPolicy", Target()).learn(max_generations=1).save("unregistered")
     assert json.loads(signrl("evaluate plain --json"))["scenarios"]["result"]["mean_return"] == -7
-    assert "Pass --env" in signrl("evaluate wrapped", fails=True)
+    assert "Pass --env" in signrl("evaluate unregistered", fails=True)
 
 
 def test_help_imports_nothing_heavy():
@@ -116,6 +124,10 @@ def test_own_modules_workers_and_animation(signrl):
         ("train --steps many", "5e5"),
         ("train --set n_particles=0", "`n_particles` is 0"),
         ("train --set particles=3", "particles"),
+        ("train --set inertia=1,5", "ambiguous"),
+        ("train --set restarts=no", "true or false"),
+        ("train --set net_arch=[8,", "no number, list"),
+        ("train --env-kwarg dt=1/50", "no number, list"),
         ("train --set inertia", "KEY=VALUE"),
         ("train --env-kwarg lenght=1", "lenght"),
         ("train CartPole-v1 --env-kwarg length=1", "length"),
@@ -149,3 +161,149 @@ def test_reproduce_both_papers_in_small(signrl):
     assert len(rows("s/table2.csv")) == 6 and len(rows("s/fig3.csv")) == 60 and len(list(Path("s").glob("*.png"))) == 5
     signrl("reproduce a2c --runs 1 --figure 12 --epoch 10 --vec-env dummy --out a")
     assert len(rows("a/fig12.csv")) == 20 and rows("a/summary.csv")[0]["published_seconds"] == "136"
+
+
+ARM = """
+from sb3_signrl import Plant, Uniform
+from arm_constants import SPRING
+GAINS = {"spring": 1.0}
+arm = Plant(dynamics=lambda x, u: u[0] - SPRING * x[0], cost=lambda x: abs(x[0]), start=[Uniform(-1, 1)],
+            actions=[(-4, 4)], dt=0.1, max_steps=20)
+def broken():
+    env = arm.make()
+    env.step = lambda action: float("jammed")
+    return env
+"""
+QUICK = "--steps 2000 --set backend=episodes"
+
+
+@pytest.fixture
+def arm(monkeypatch):
+    """Writes a plant's file and its module. As in a new process, both are imported anew."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(spring=1.0):
+        Path("arm.py").write_text(ARM)
+        Path("arm_constants.py").write_text(f"SPRING = {spring}")
+        sys.modules.pop("arm_constants", None)
+        envs._import.cache_clear()
+
+    write()
+    return write
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("FALSE", False),
+        ("True", True),
+        ("NONE", None),
+        ("null", None),
+        ("1e3", 1000),
+        ("1e-3", 0.001),
+        ("2.0", 2.0),
+        ("010", 10),
+        ("-Inf", -math.inf),
+        ("[1e2, [TRUE, inf], tanh]", [100, [True, math.inf], "tanh"]),
+        ('{"a": false}', {"a": False}),
+        ("4x4", "4x4"),
+        ("data/map.txt", "data/map.txt"),
+        ("'no'", "no"),
+    ],
+)
+def test_values_are_read_as_people_mean_them(text, value):
+    assert repr(values.key_values([f"key={text}"])["key"]) == repr(value)
+
+
+def test_a_run_that_cannot_start_changes_nothing(signrl, arm):
+    signrl(f"train arm.py:arm {QUICK} --out run --checkpoint-every 1000")
+    before = contents(".")
+    for where in ("--out run --overwrite --checkpoint-every 1 --tensorboard", "--out new/run", ""):
+        assert "jammed" in signrl(f"train arm.py:broken {QUICK} {where}", fails=True)
+        assert contents(".") == before
+
+
+def test_runs_started_together_get_a_folder_each():
+    with folders.made(None, "a") as first, folders.made(None, "a") as second:
+        assert first != second
+
+
+def test_signals_during_a_save_do_not_lose_the_model(signrl, monkeypatch):
+    save = SIGNRL.save
+
+    def disturbed(*args):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        save(*args)
+
+    monkeypatch.setattr(SIGNRL, "save", disturbed)
+    assert "Saved" in signrl("train --steps 1e9 --checkpoint-every 1e4 --out during", fails=True)
+    assert "Saved" in signrl("train --steps 1e4 --out after", fails=True)
+    assert min(SIGNRL.load(f"{name}/model").num_timesteps for name in ("during", "after")) >= 1e4
+
+
+def test_an_edited_or_moved_plant_is_noticed(signrl, arm):
+    signrl(f"train arm.py:arm {QUICK} --env-kwarg dt=0.005 --out run")
+    signrl("export run --env ./arm.py:arm --out named")
+    digest = sources.digest(envs.absolute("arm.py:arm"))
+    arm(spring=2.0)
+    assert sources.digest(envs.absolute("arm.py:arm")) != digest
+    assert "were edited" in signrl("evaluate run", fails=True)
+    assert "were edited" in signrl("train --resume --out run --steps 4000", fails=True)
+    with warnings.catch_warnings(action="always"):
+        assert "mean return" in signrl("evaluate run --env arm.py:arm --episodes 1")
+    arm()
+    Path("arm.py").rename("moved.py")
+    assert "moved or deleted" in signrl("evaluate run", fails=True)
+    signrl("export run --out moved")
+    assert all("0.005 s" in Path(folder, "policy.h").read_text() for folder in ("named", "moved"))
+    signrl("train moved.py:arm --resume --out run --steps 4000")
+    assert "moved.py" in signrl("evaluate run --json --episodes 1")
+
+
+def test_files_beside_a_model_are_applied_only_if_they_are_its_own(signrl):
+    signrl("train --out run --steps 1e4")
+    settings = Path("run/run.json")
+    settings.write_text(settings.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert json.loads(signrl("evaluate run --json --episodes 1"))["env"] == "ContinuousCartPole-v0"
+    model = SIGNRL("MlpPolicy", "signrl/Pendulum-v1", seed=0).learn(max_generations=2)
+    model.save("alone")
+    model.save("run/model")
+    other = VecNormalize(make_vec_env("signrl/Pendulum-v1", seed=0))
+    A2C("MlpPolicy", other).learn(50)
+    other.save("run/vecnormalize.pkl")
+    assert signrl("evaluate run --json --episodes 1") == signrl("evaluate alone --json --episodes 1")
+    assert "not this run's" in signrl("train --resume --out run", fails=True)
+
+
+def test_a_baseline_holds_its_own_statistics(signrl):
+    signrl("train Pendulum-v1 --algo ars --out run --steps 1600 --checkpoint-every 1000")
+    result = signrl("evaluate run --json --episodes 1")
+    trained = open_model(Path("run/model.zip")).loop
+    Path("run/vecnormalize.pkl").unlink()
+    assert signrl("evaluate run --json --episodes 1") == result
+    assert signrl("evaluate run --json --episodes 1 --without VecNormalize") != result
+    signrl("train --resume --out run --steps 1600")
+    assert open_model(Path("run/model.zip")).loop == trained
+    assert open_model(next(Path("run/checkpoints").glob("*.zip"))).loop["parts"]
+
+
+def test_a_model_names_nothing_to_import_and_its_code_needs_trust(signrl):
+    Path("payload.py").write_text("open('ran', 'w').close()")
+    model = A2C("MlpPolicy", "CartPole-v1", learning_rate=lambda _: 0.1)
+    model.loop = Loop(env="payload.py:Env").to_data()
+    model.save("model")
+    assert "--trusted" in signrl("evaluate model", fails=True)
+    assert "Pass --env" in signrl("evaluate model --trusted", fails=True)
+    assert not Path("ran").exists()
+
+
+def test_a_recurrent_model_is_evaluated(signrl):
+    RecurrentPPO("MlpLstmPolicy", "Pendulum-v1").save("model")
+    result = signrl("evaluate model --env Pendulum-v1 --env-kwarg max_episode_steps=1e1 --json --episodes 1")
+    assert json.loads(result)["scenarios"]["result"]["mean_length"] == 10

@@ -1,6 +1,5 @@
 """Options and output that several commands share."""
 
-import ast
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 ENV_HELP = "A Gymnasium id, or FILE.py:NAME for a Plant, an env class or an id in your own module."
 
@@ -20,35 +19,11 @@ EnvKwargs = Annotated[
     list[str] | None, Option("--env-kwarg", metavar="KEY=VALUE", help="An argument of the env. Repeatable.")
 ]
 Statistics = Annotated[Path | None, Option("--vec-normalize", help="VecNormalize statistics, if not beside the model.")]
+Without = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Leave out a wrapper that it was trained under. Repeatable.")
+]
+Trusted = Annotated[bool, Option("--trusted", help="Open a model that holds its author's code, and run that code.")]
 Jobs = Annotated[int, Option(help="Runs at a time. Times are comparable only while each has a core to itself.")]
-
-
-def count(text: str) -> int:
-    """A whole number, also when written as 3e6 or 3_000_000."""
-    try:
-        if float(text).is_integer():
-            return int(float(text))
-    except ValueError:
-        pass
-    raise BadParameter(f"{text!r} is not a whole number. Write it as 500000 or 5e5.")
-
-
-def literal(text: str) -> Any:
-    """A Python literal, or else the text itself."""
-    try:
-        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
-    except ValueError, SyntaxError:
-        return text
-
-
-def key_values(pairs: Sequence[str] | None) -> dict[str, Any]:
-    parsed = {}
-    for pair in pairs or ():
-        key, equals, value = map(str.strip, pair.partition("="))
-        if not (key and equals):
-            raise ValueError(f"The setting {pair!r} has no value. Write it as KEY=VALUE.")
-        parsed[key] = literal(value)
-    return parsed
 
 
 def show(title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:

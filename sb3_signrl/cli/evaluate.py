@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from sb3_signrl.cli import common
+from sb3_signrl.cli import common, values
 from sb3_signrl.experiments import FRESH_SEED
 
 
@@ -32,13 +32,16 @@ def evaluate(
         bool, Option("--envelope", help="On a plant: the most of each trouble that it survives.")
     ] = False,
     envelope_plot: Annotated[Path | None, Option(help="Save a picture of the envelope here.")] = None,
+    without: common.Without = None,
+    trusted: common.Trusted = False,
 ) -> None:
     """Measure a saved model on fresh episodes. On the cart-pole, these are the paper's three scenarios."""
     from sb3_signrl import analysis
     from sb3_signrl.analysis import plots
-    from sb3_signrl.experiments import runs
+    from sb3_signrl.experiments.saved import load
 
-    saved = runs.load(model, env, common.key_values(env_kwargs), statistics)
+    saved = load(model, env, values.key_values(env_kwargs), statistics, without or (), trusted)
+    saved.check_plant(chosen=bool(env or env_kwargs))
     for path in filter(None, (plot, animation, envelope_plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
     reports, trajectories, last_env = play(saved, episodes, seed)
@@ -49,7 +52,7 @@ def evaluate(
         shown = list(_scenarios(saved, render_mode="rgb_array").values())[-1]
         plots.save_animation(saved.model, shown, animation, seed, saved.vec_normalize)
     if check or set_points:
-        points = [common.literal(point) for point in set_points] if set_points else None
+        points = [values.literal(point) for point in set_points] if set_points else None
         loops = analysis.check_closed_loop(saved.model, saved.make_env(), points, vec_normalize=saved.vec_normalize)
         result["closed_loop"] = [
             {

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from sb3_signrl.cli import common
+from sb3_signrl.cli import common, values
 
 reproduce = Typer(help="Regenerate the tables and figures of a paper.", no_args_is_help=True)
 
@@ -17,7 +17,7 @@ Out = Annotated[Path, Option(help=_OUT_HELP)]
 
 def compare(
     env: Annotated[str, Argument(help=common.ENV_HELP)] = "ContinuousCartPole-v0",
-    steps: Annotated[int, Option(parser=common.count, metavar="N", help="For each run.")] = 500_000,
+    steps: Annotated[int, Option(parser=values.count, metavar="N", help="For each run.")] = 500_000,
     seeds: Annotated[int, Option(help="Runs of each algorithm.")] = 5,
     algos: Annotated[
         list[str] | None, Option("--algo", help="Repeatable.", show_default="signrl, paper, a2c, ars")
@@ -31,7 +31,7 @@ def compare(
     from sb3_signrl.experiments import compare
 
     out = out or Path("results", re.sub(r"[^\w.-]", "_", f"compare-{env.rpartition(':')[2]}-{steps}"))
-    summary = compare.compare(env, out, steps, seeds, algos or ALGORITHMS, common.key_values(env_kwargs), jobs)
+    summary = compare.compare(env, out, steps, seeds, algos or ALGORITHMS, values.key_values(env_kwargs), jobs)
     common.show_rows(f"{env}: medians, and a 95% bootstrap interval of the return", summary, "algo")
     print(f"Curves and CSV files are in {out}")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sb3_signrl.cli import common
+from sb3_signrl.cli import common, values
 
 
 def export(
@@ -16,14 +16,18 @@ def export(
     env: common.Env = None,
     env_kwargs: common.EnvKwargs = None,
     statistics: common.Statistics = None,
+    without: common.Without = None,
+    trusted: common.Trusted = False,
 ) -> None:
     """Write a model as C99 for a microcontroller, or as ONNX."""
-    from sb3_signrl import export
-    from sb3_signrl.experiments import runs
+    from sb3_signrl import SIGNRL, export
+    from sb3_signrl.experiments.saved import load
+    from sb3_signrl.loop.models import loop_of
 
-    saved = runs.load(model, env, common.key_values(env_kwargs), statistics)
-    # A SIGNRL model remembers what export needs, so its env's code need not be at hand.
-    needs_env = env or env_kwargs or (saved.env and not getattr(saved.model, "env_info", None))
+    saved = load(model, env, values.key_values(env_kwargs), statistics, without or (), trusted)
+    # These models remember what export needs, so their env's code need not be at hand.
+    remembers = loop_of(saved.model).complete or isinstance(saved.model, SIGNRL)
+    needs_env = env or env_kwargs or (saved.env and not remembers)
     for path in export.export(
         saved.model, out, format, prefix, saved.make_env() if needs_env else None, saved.vec_normalize
     ):

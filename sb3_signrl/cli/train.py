@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from sb3_signrl.cli import common, evaluate
+from sb3_signrl.cli import common, evaluate, values
 from sb3_signrl.experiments import FRESH_SEED
 
 
@@ -17,7 +17,7 @@ def train(
         str | None, Option(help="signrl, paper (SIGNRL as published), a2c or ars.", show_default="signrl")
     ] = None,
     steps: Annotated[
-        int | None, Option(parser=common.count, metavar="N", help="Env steps in all.", show_default="3e6")
+        int | None, Option(parser=values.count, metavar="N", help="Env steps in all.", show_default="3e6")
     ] = None,
     seed: Annotated[int | None, Option(show_default="0")] = None,
     n_envs: Annotated[int | None, Option(show_default="8 for a2c, otherwise 1")] = None,
@@ -30,14 +30,15 @@ def train(
     ] = None,
     env_kwargs: common.EnvKwargs = None,
     checkpoint_every: Annotated[
-        int | None, Option(parser=common.count, metavar="N", help="Steps between checkpoints.")
+        int | None, Option(parser=values.count, metavar="N", help="Steps between checkpoints.")
     ] = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to OUT/tensorboard.")] = False,
     resume: Annotated[bool, Option("--resume", help="Carry on the run in OUT, with its own settings.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in OUT.")] = False,
+    trusted: common.Trusted = False,
 ) -> None:
     """Train a controller, save it, and print how it does. Ctrl-C saves too."""
-    from sb3_signrl.experiments import envs, runs
+    from sb3_signrl.experiments import envs, folders, runs, saved, training
 
     options = {
         "env": env and envs.absolute(env),
@@ -46,8 +47,8 @@ def train(
         "seed": seed,
         "n_envs": n_envs,
         "vec_env": vec_env,
-        "hyperparams": common.key_values(hyperparams) or None,
-        "env_kwargs": common.key_values(env_kwargs) or None,
+        "hyperparams": values.key_values(hyperparams) or None,
+        "env_kwargs": values.key_values(env_kwargs) or None,
         "checkpoint_every": checkpoint_every,
         "tensorboard": tensorboard or None,
     }
@@ -55,20 +56,19 @@ def train(
     if resume and (out is None or overwrite):
         raise ValueError("--resume needs --out, the folder of the run, and cannot go with --overwrite.")
     run = runs.Run.read(out).continued(**given) if resume and out else runs.Run(**given)
-    folder, began = out or runs.new_folder(run), time.perf_counter()
-    try:
-        model = runs.train(run, folder, resume, overwrite, progress_bar=sys.stdout.isatty())
-    except KeyboardInterrupt as interrupt:
-        saved = (
-            f" Saved {folder / 'model.zip'}; carry on with --resume."
-            if runs.SAVED in getattr(interrupt, "__notes__", ())
-            else ""
-        )
-        print(f"Interrupted.{saved}", file=sys.stderr)
-        raise Exit(130) from None
+    began = time.perf_counter()
+    with folders.made(out, f"{run.env.rpartition(':')[2]}-{run.algo}") as folder:
+        try:
+            model = training.train(run, folder, resume, overwrite, sys.stdout.isatty(), trusted)
+        except KeyboardInterrupt as interrupt:
+            message = "Interrupted."
+            if training.SAVED in getattr(interrupt, "__notes__", ()):
+                message += f" Saved {folder / 'model.zip'}; carry on with --resume."
+            print(message, file=sys.stderr)
+            raise Exit(130) from None
     print(
         f"Trained to {model.num_timesteps:,} steps in {time.perf_counter() - began:.1f} s. "
         f"Saved {folder / 'model.zip'}\n"
     )
-    saved_run = runs.Saved(model, model.get_vec_normalize_env(), run.env, run.env_kwargs)
+    saved_run = saved.Saved(model, None, run.env, run.env_kwargs)
     evaluate.show_reports(run.env, evaluate.play(saved_run, None, FRESH_SEED)[0])

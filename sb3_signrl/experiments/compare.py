@@ -15,9 +15,10 @@ from sb3_signrl import baselines
 from sb3_signrl.analysis import passes_scenarios, plots, record
 from sb3_signrl.analysis.metrics import bootstrap_median
 from sb3_signrl.analysis.scenarios import has_scenarios
-from sb3_signrl.experiments import FRESH_SEED, envs
+from sb3_signrl.experiments import FRESH_SEED, envs, sources
 from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
 from sb3_signrl.experiments.runs import Run
+from sb3_signrl.loop.describing import describe_env
 from signrl_envs.ranges import check_count
 
 _POINTS = 20
@@ -27,7 +28,7 @@ def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = ""
     """
     One run, with a curve of (steps, seconds, return). Evaluation is not timed.
 
-    :param source: A digest of the env's file, which tells this job from one that was run before an edit.
+    :param source: A digest of the env's code and plant, which tells this job from one that was run before an edit.
     """
     torch.set_num_threads(1)  # Faster than more, at these sizes.
     warnings.filterwarnings("ignore", "A generation takes")  # It would speak of one stretch between evaluations.
@@ -75,9 +76,9 @@ def compare(
     for algorithm in algorithms:
         baselines.algorithm_class(algorithm)
     env = envs.absolute(env)
-    envs.make_env(env, **(env_kwargs or {})).close()
-    file = Path(env.rpartition(":")[0])
-    source = hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+    with envs.make_env(env, **(env_kwargs or {})) as made:
+        fingerprint = describe_env(made).fingerprint
+    source = hashlib.sha256(f"{sources.digest(env)} {fingerprint}".encode()).hexdigest()
     shared = {"env": env, "steps": steps, "source": source, "env_kwargs": dict(env_kwargs or {})}
     jobs = [{"algo": algorithm, "seed": seed, **shared} for seed in range(n_seeds) for algorithm in algorithms]
     return report(run_jobs(train_and_track, jobs, Path(out), n_jobs), Path(out))

@@ -25,7 +25,26 @@ def absolute(name: str) -> str:
     return f"{file.resolve()}:{target}" if source and file.is_file() else name
 
 
-def make_env(name: str, **kwargs: Any) -> gym.Env:
+def is_same(name: str, trained: str) -> bool:
+    """Whether a name is that of the `trained` env, whose file may have been moved, renamed or copied."""
+    source, _, target = name.rpartition(":")
+    old_source, _, old_target = trained.rpartition(":")
+    if target != old_target:
+        return False
+    file = Path(source)
+    old_file = Path(old_source)
+    if not (file.is_file() and old_file.is_file()):
+        return True
+    return file.name == old_file.name or file.read_bytes() == old_file.read_bytes()
+
+
+def check_not_moved(name: str, remedy: str) -> None:
+    source = name.rpartition(":")[0]
+    if source.endswith(".py") and not Path(source).is_file():
+        raise FileNotFoundError(f"The env's file {source!r} was moved or deleted after training. {remedy}")
+
+
+def make_env(name: str, /, **kwargs: Any) -> gym.Env:
     """
     :param name: An id; or "module:target" or "file.py:target", where the target is an id that the module registers,
         a `Plant`, or a function or class that makes an env.
