@@ -8,6 +8,7 @@ nav:
   - envs.md
   - plants.md
   - compiling.md
+  - loop.md
   - checking.md
   - scaling.md
   - export.md

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -33,7 +32,7 @@ print(time.perf_counter() - began)
 
 def against_evosax():
     network, controller = SIGNRL("MlpPolicy", CART_POLE, seed=0).learn().policy.lower()
-    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), ThreadPoolExecutor(), n_cores())
+    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), n_cores())
     jobs = np.zeros(BUDGET // 200, np.int64), np.arange(BUDGET // 200)
     row = table("Work", "Ours, M steps/s", "evosax, live", "Ratio", "evosax, with dead steps", "Ratio")
     for n in (30, 1024):

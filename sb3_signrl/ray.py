@@ -232,3 +232,5 @@ class _RayWorkers(Workers):
             for call in ray.wait(list(self._calls), num_returns=len(self._calls), timeout=5)[1]:
                 self.venv.replace_actor(self._calls[call][0])
         self._calls.clear()
+        if self.venv.actors:
+            self.call_all("close")

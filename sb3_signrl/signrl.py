@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
-import numba
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
@@ -29,6 +28,7 @@ from sb3_signrl.contest import CHAMPION
 from sb3_signrl.endings import Endings
 from sb3_signrl.imitation import Teacher, imitate
 from sb3_signrl.loop import Loop
+from sb3_signrl.machine import n_cores
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
 from sb3_signrl.resuming import adapt_to
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
@@ -355,7 +355,7 @@ class SIGNRL(BaseAlgorithm):
             if access.has_whole_episodes:
                 warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=4)
         rules = Rules(float(self.gamma), self.horizon, self.episode_limit, budget.deadline)
-        n_threads, on_step = self.n_threads or numba.config.NUMBA_NUM_THREADS, clock.live_step if own else None
+        n_threads, on_step = self.n_threads or n_cores(), clock.live_step if own else None
         with rollout.open_backend(name, access, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
             self.backend_used = backend.name
             reason = why if name == self.backend else f"{own} may need each step"
@@ -443,7 +443,7 @@ class SIGNRL(BaseAlgorithm):
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
         self._before_save()
         super().save(written := io.BytesIO(), exclude, include)
-        content = io.BytesIO(saving.plain(written.getvalue(), loop=self.loop.to_data()))
+        content = io.BytesIO(saving.plain(written.getvalue(), loop=self.loop.to_data() if self.loop else None))
         with zipfile.ZipFile(content, "a") as archive:
             archive.writestr(saving.SEARCH_FILE, self.search_state.to_bytes())
         if isinstance(path, str | os.PathLike):

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from PIL import Image
 from sb3_contrib import RecurrentPPO
-from sb3_signrl.loop.record import Loop
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -22,6 +21,7 @@ from sb3_signrl import SIGNRL
 from sb3_signrl.cli import main, values
 from sb3_signrl.experiments import envs, folders, sources
 from sb3_signrl.experiments.saved import open_model
+from sb3_signrl.loop.record import Loop
 from tests.helpers import ROOT, Target, python, start, weights
 
 

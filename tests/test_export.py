@@ -15,8 +15,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from examples import mixing_tank
 from sb3_signrl import SIGNRL, DisturbanceWrapper, Plant, Step, baselines
 from sb3_signrl.analysis import record, scenario_env
-from sb3_signrl.analysis.trajectories import predictor
 from sb3_signrl.export import export
+from sb3_signrl.loop import Loop
+from sb3_signrl.trained.pilot import predictor
 from tests.helpers import CC, import_or_skip
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -161,7 +162,7 @@ def test_users_text_cannot_alter_the_c(text):
 
     model = SIGNRL("MlpPolicy", "ContinuousCartPole-v0")
     plain = code(model)
-    model.env_info = {"id": text, "inputs": [text] * 4}
+    model.loop = Loop(env=text, inputs=[text] * 4)
     assert code(model) == plain
     with pytest.raises(ValueError, match="`prefix` is"):
         export(model, ".", prefix=text)

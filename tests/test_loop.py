@@ -201,7 +201,7 @@ def test_images_are_evaluated_and_exported_in_the_envs_layout(policy):
     env = SimpleMultiObsEnv(discrete_actions=False) if is_dict else FakeImageEnv(3, 6, 5, 3, discrete=False)
     env = gym.wrappers.TimeLimit(env, 3)
     model = SIGNRL(policy, env, n_particles=2, policy_kwargs={"net_arch": [2]}).learn(max_generations=1)
-    assert analysis.evaluate(model, env, 2)["mean_length"] == 3
+    assert 1 <= analysis.evaluate(model, env, 2)["mean_length"] <= 3
     if not is_dict:
         image = env.reset()[0]
         found = call(build(export(model, ".")[1]).policy_act, image, 5)

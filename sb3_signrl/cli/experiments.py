@@ -1,6 +1,5 @@
 """`signrl compare` and `signrl reproduce`."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from sb3_signrl.cli import common, values
+from sb3_signrl.machine import n_cores
 
 reproduce = Typer(help="Regenerate the tables and figures of a paper.", no_args_is_help=True)
 
@@ -44,11 +44,12 @@ def signrl(
     weights: Annotated[
         Path | None, Option(help="Score the authors' W_Cartpole_K.txt files in this folder instead.")
     ] = None,
-    jobs: Annotated[int, Option(help="Runs at a time.")] = min(os.cpu_count() or 1, 8),
+    jobs: Annotated[int | None, Option(help="Runs at a time.", show_default="one for each core, up to 8")] = None,
 ) -> None:
     """Fig. 3, 4 and 5 and Table II of the SIGNRL paper: as printed, as its authors ran it, and our default."""
     from sb3_signrl.experiments import signrl_paper
 
+    jobs = min(n_cores(), 8) if jobs is None else jobs
     out = out or Path("results", "authors" if weights else "signrl")
     common.show_rows(
         "Counts of agents, and medians", signrl_paper.reproduce(out, runs, generations, weights, jobs), "variant"

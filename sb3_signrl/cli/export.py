@@ -22,7 +22,7 @@ def export(
     """Write a model as C99 for a microcontroller, or as ONNX."""
     from sb3_signrl import SIGNRL, export
     from sb3_signrl.experiments.saved import load
-    from sb3_signrl.loop.models import loop_of
+    from sb3_signrl.trained.loops import loop_of
 
     saved = load(model, env, values.key_values(env_kwargs), statistics, without or (), trusted)
     # These models remember what export needs, so their env's code need not be at hand.

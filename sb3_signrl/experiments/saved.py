@@ -16,8 +16,8 @@ from sb3_signrl.experiments.folders import statistics_file
 from sb3_signrl.experiments.runs import Run
 from sb3_signrl.loop import plain
 from sb3_signrl.loop.describing import describe_env
-from sb3_signrl.loop.models import loop_of, needs_statistics
 from sb3_signrl.signrl import SIGNRL
+from sb3_signrl.trained.loops import loop_of, needs_statistics
 from signrl_envs import DisturbanceWrapper
 
 

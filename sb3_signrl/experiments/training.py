@@ -20,10 +20,10 @@ from sb3_signrl.experiments.interrupts import Interrupts
 from sb3_signrl.experiments.runs import Run
 from sb3_signrl.experiments.saved import open_model
 from sb3_signrl.loop.describing import with_vec_wrappers
-from sb3_signrl.loop.models import loop_of
 from sb3_signrl.loop.record import Loop
 from sb3_signrl.rollout.subproc import watching_workers
 from sb3_signrl.signrl import SIGNRL
+from sb3_signrl.trained.loops import loop_of
 
 SAVED = "The model was saved as it stood."
 

@@ -80,9 +80,10 @@ class Host:
         self.queue = queue
         space = network.action_space
         # Looking a choice up is quicker than converting it.
-        is_choice = isinstance(space, gym.spaces.Discrete)
-        values = np.arange(space.start, space.start + space.n).astype(space.dtype) if is_choice else ()  # type: ignore[attr-defined]
-        self._choices = {float(value): value for value in values}
+        self._choices = {}
+        if isinstance(space, gym.spaces.Discrete):
+            values = int(space.start) + np.arange(int(space.n))
+            self._choices = {float(value): value for value in values.astype(space.dtype)}
 
     def run(
         self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, shared: bool = False
