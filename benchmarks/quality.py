@@ -104,7 +104,7 @@ def train(env, steps, seed, hyperparams, on_plant=False):
         arguments = {name: value for name, value in hyperparams.items() if name != "constants"}
         with contextlib.ExitStack() as stack:
             for name, value in hyperparams.get("constants", {}).items():
-                stack.enter_context(mock.patch(f"sb3_signrl.{name}", value))
+                stack.enter_context(mock.patch(f"sb3_signrl.search.{name}", value))
             model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **arguments).learn(steps)
     if env != CART_POLE:
         return {

@@ -7,7 +7,7 @@ import signrl_envs
 
 if TYPE_CHECKING:
     from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-    from sb3_signrl.settings import PAPER_HYPERPARAMS
+    from sb3_signrl.search.settings import PAPER_HYPERPARAMS
     from sb3_signrl.signrl import SIGNRL
     from sb3_signrl.trained.loops import loop_of
     from signrl_envs import (
@@ -47,5 +47,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in signrl_envs.__all__:
         return getattr(signrl_envs, name)
-    module = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "settings", "loop_of": "trained.loops"}.get(name, "policies")
+    module = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "search.settings", "loop_of": "trained.loops"}.get(
+        name, "policies"
+    )
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

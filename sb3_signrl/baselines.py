@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_signrl.checks import check_choice, import_extra
-from sb3_signrl.settings import PAPER_HYPERPARAMS
+from sb3_signrl.search.settings import PAPER_HYPERPARAMS
 from sb3_signrl.signrl import SIGNRL
 
 ALGORITHMS = ("signrl", "paper", "a2c", "ars")

@@ -14,11 +14,11 @@ from stable_baselines3.common.preprocessing import is_image_space, maybe_transpo
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, create_mlp
 from torch import nn
 
-from sb3_signrl import encoding
-from sb3_signrl.actor import make_actor
 from sb3_signrl.checks import check_memory
-from sb3_signrl.forward import CHOOSE, SQUASH, Architecture
-from sb3_signrl.network import Controllers, Network
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.actor import make_actor
+from sb3_signrl.controllers.forward import CHOOSE, SQUASH, Architecture
+from sb3_signrl.controllers.network import Controllers, Network
 from signrl_envs.ranges import check_count
 
 

@@ -20,23 +20,24 @@ from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import configure_logger, safe_mean
 
-from sb3_signrl import encoding, rollout, saving
-from sb3_signrl.budget import Budget
+from sb3_signrl import rollout, saving
 from sb3_signrl.checks import check_choice, check_number
-from sb3_signrl.clock import Clock, own_callback
-from sb3_signrl.contest import CHAMPION
-from sb3_signrl.endings import Endings
-from sb3_signrl.imitation import Teacher, imitate
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.tally import SATURATED
 from sb3_signrl.loop import Loop
 from sb3_signrl.machine import n_cores
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-from sb3_signrl.resuming import adapt_to
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
-from sb3_signrl.search import Search, Trial
-from sb3_signrl.settings import Settings
-from sb3_signrl.state import SearchState
-from sb3_signrl.swarm import new_key
-from sb3_signrl.tally import SATURATED
+from sb3_signrl.search.contest import CHAMPION
+from sb3_signrl.search.generation import Search, Trial
+from sb3_signrl.search.settings import Settings
+from sb3_signrl.search.state import SearchState
+from sb3_signrl.search.swarm import new_key
+from sb3_signrl.training.budget import Budget
+from sb3_signrl.training.clock import Clock, own_callback
+from sb3_signrl.training.endings import Endings
+from sb3_signrl.training.imitation import Teacher, imitate
+from sb3_signrl.training.resuming import adapt_to
 from signrl_envs.ranges import check_count
 
 

@@ -15,9 +15,9 @@ import scipy.special
 import sympy
 
 from signrl_envs import Plant, PlantError
-from signrl_envs.compiler import _freeze, compile_plant, identity
-from signrl_envs.interpreter import interpreted
-from signrl_envs.tuples import as_vector
+from signrl_envs.compiling.compiler import _freeze, compile_plant, identity
+from signrl_envs.compiling.interpreter import interpreted
+from signrl_envs.simulation.tuples import as_vector
 from tests.helpers import python
 
 
@@ -246,7 +246,8 @@ def test_identity_covers_all_that_is_read(monkeypatch):
 
 def test_identity_ignores_the_process_and_the_layout(monkeypatch):
     script = """
-from signrl_envs import Plant, compiler
+from signrl_envs import Plant
+from signrl_envs.compiling import compiler
 NAMES = {"a", "b", "c", "d"}
 cost = lambda x: x[0] * len(NAMES) + ("a" in {"a", "b", "c"})
 print(compiler.identity(Plant(step=lambda x: x, cost=cost, start=[0.0], actions=2)))

@@ -8,7 +8,7 @@ import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from signrl_envs import jit
+from signrl_envs.compiling import jit
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def load(tmp_path, monkeypatch):
     package = tmp_path / "cached_package"
     package.mkdir()
     (package / "__init__.py").write_text(
-        "from signrl_envs.jit import jit\nfrom .constants import SCALE\nscaled = jit(lambda x: SCALE * x)\n"
+        "from signrl_envs.compiling.jit import jit\nfrom .constants import SCALE\nscaled = jit(lambda x: SCALE * x)\n"
     )
     (package / "constants.py").write_text("SCALE = 2\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -164,7 +164,8 @@ def test_reproduce_both_papers_in_small(signrl):
 
 
 ARM = """
-from sb3_signrl import Plant, Uniform
+from sb3_signrl import Plant
+from sb3_signrl import Uniform
 from arm_constants import SPRING
 GAINS = {"spring": 1.0}
 arm = Plant(dynamics=lambda x, u: u[0] - SPRING * x[0], cost=lambda x: abs(x[0]), start=[Uniform(-1, 1)],

@@ -92,7 +92,9 @@ def test_robust_training_survives_more_perturbed_plants():
 
 def test_a_model_from_a_notebook_loads_elsewhere():
     cell = """
-from sb3_signrl import SIGNRL, Plant, Uniform
+from sb3_signrl import SIGNRL
+from sb3_signrl import Plant
+from sb3_signrl import Uniform
 def helper(u): return 0.5 * u
 plant = Plant(step=lambda x, u: x + helper(u), cost=lambda x: x[0] ** 2, start=[Uniform(-1, 1)], actions=[(-1, 1)])
 SIGNRL("MlpPolicy", plant.make(), seed=0, backend="compiled").learn(300_000).save("model")

@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 from sb3_signrl import DisturbanceWrapper, Impulse, Noise, Step, Uniform
-from signrl_envs import trig
-from signrl_envs.jit import jit
+from signrl_envs.compiling.jit import jit
+from signrl_envs.tasks import trig
 from tests.helpers import Target, python
 
 CART_POLE = "ContinuousCartPole-v0"

@@ -8,12 +8,12 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.contest import Contest
-from sb3_signrl.network import Controllers
-from sb3_signrl.normalizer import Normalizer
-from sb3_signrl.progress import COLDEST, Progress
+from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.tally import count_steps, empty_tallies
 from sb3_signrl.rollout.base import Episodes
-from sb3_signrl.tally import count_steps, empty_tallies
+from sb3_signrl.search.contest import Contest
+from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.progress import COLDEST, Progress
 from tests.helpers import Target, weights
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
-from sb3_signrl.swarm import COGNITIVE, SOCIAL, Swarm, uniform
+from sb3_signrl.search.swarm import COGNITIVE, SOCIAL, Swarm, uniform
 from tests.helpers import Target, weights
 
 PAPER = Swarm(inertia=0.9, cognitive=0.5, social=0.3, turbulence=0.0, blend_leader=False, rescore=False)

@@ -9,11 +9,11 @@ from signrl_envs.plant import Plant
 from signrl_envs.ranges import Uniform
 
 if TYPE_CHECKING:
-    from signrl_envs.cartpole import CART_POLE, ContinuousCartPoleEnv
-    from signrl_envs.compiler import PlantError
+    from signrl_envs.compiling.compiler import PlantError
     from signrl_envs.disturbance import DisturbanceWrapper
     from signrl_envs.env import PlantEnv
     from signrl_envs.schedule import PAPER_SCHEDULE, Impulse, Noise, Step
+    from signrl_envs.tasks.cartpole import CART_POLE, ContinuousCartPoleEnv
 
 __all__ = [
     "CART_POLE",
@@ -30,11 +30,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CART_POLE": "cartpole",
-    "ContinuousCartPoleEnv": "cartpole",
+    "CART_POLE": "tasks.cartpole",
+    "ContinuousCartPoleEnv": "tasks.cartpole",
     "DisturbanceWrapper": "disturbance",
     "PlantEnv": "env",
-    "PlantError": "compiler",
+    "PlantError": "compiling.compiler",
 }
 
 
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'schedule')}"), name)
 
 
-gym.register("ContinuousCartPole-v0", "signrl_envs.cartpole:ContinuousCartPoleEnv", max_episode_steps=200)
+gym.register("ContinuousCartPole-v0", "signrl_envs.tasks.cartpole:ContinuousCartPoleEnv", max_episode_steps=200)
 for _name, _steps in {
     "CartPole-v1": 500,
     "Pendulum-v1": 200,
@@ -53,4 +53,6 @@ for _name, _steps in {
     "MountainCarContinuous-v0": 999,
     "Acrobot-v1": 500,
 }.items():
-    gym.register(f"signrl/{_name}", "signrl_envs.classic:ClassicEnv", max_episode_steps=_steps, kwargs={"name": _name})
+    gym.register(
+        f"signrl/{_name}", "signrl_envs.tasks.classic:ClassicEnv", max_episode_steps=_steps, kwargs={"name": _name}
+    )

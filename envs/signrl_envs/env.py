@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from signrl_envs.compiler import is_built_in
+from signrl_envs.compiling.compiler import is_built_in
 from signrl_envs.plant import ENV_SETTINGS, Plant
-from signrl_envs.probing import Watcher
 from signrl_envs.ranges import limits
-from signrl_envs.simulation import Simulation
+from signrl_envs.simulation.probing import Watcher
+from signrl_envs.simulation.simulator import Simulation
 
 _FIELDS = {field.name for field in dataclasses.fields(Plant)}
 

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from signrl_envs.interpreter import interpreted
+from signrl_envs.compiling.interpreter import interpreted
 from signrl_envs.ranges import Uniform, Value, Values, check_count, is_finite, limits, nominal
 
 type Function = Callable[..., Any]

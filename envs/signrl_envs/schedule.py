@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from signrl_envs import noise
-from signrl_envs.jit import jit
+from signrl_envs.compiling.jit import jit
 from signrl_envs.ranges import Value, Values, limits
+from signrl_envs.simulation import noise
 
 # The columns of a table of events. Start, length and size take two each, for the ends of their range.
 _INPUT, _START, _LENGTH, _SIZE, _STD, _COLUMNS = 0, 1, 3, 5, 7, 8

@@ -15,9 +15,9 @@ from sb3_signrl.analysis.lqr import lqr
 from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control, control_of, plant_of
 from signrl_envs import Plant
-from signrl_envs.integrals import is_saturated
 from signrl_envs.ranges import limits, nominal
-from signrl_envs.simulation import Simulation
+from signrl_envs.simulation.integrals import is_saturated
+from signrl_envs.simulation.simulator import Simulation
 
 _QUIET = 1e-3  # Motion below this share of a signal's scale counts as rest.
 _COARSE = 0.01  # Doubling the substeps may move a pole by this much.

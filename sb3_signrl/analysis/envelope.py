@@ -16,7 +16,7 @@ from sb3_signrl.loop.layers import Role, walk
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
 from signrl_envs.ranges import limits, nominal
-from signrl_envs.simulation import Simulation
+from signrl_envs.simulation.simulator import Simulation
 
 _HALVINGS = 5
 

@@ -8,7 +8,7 @@ import scipy.linalg
 from sb3_signrl.analysis.derivatives import coarse_jacobian, jacobian
 from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control
-from signrl_envs.integrals import is_saturated
+from signrl_envs.simulation.integrals import is_saturated
 
 
 @dataclass(frozen=True)

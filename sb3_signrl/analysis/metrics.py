@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3_signrl.analysis.trajectories import Trajectories
-from signrl_envs.integrals import is_saturated
+from signrl_envs.simulation.integrals import is_saturated
 
 SETTLING_BAND = 0.05
 """A signal has settled once it stays within this share of its step, or without a step of its largest error."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from signrl_envs import Plant
 from signrl_envs.ranges import limits, nominal
-from signrl_envs.simulation import Simulation
+from signrl_envs.simulation.simulator import Simulation
 
 
 class SampledPlant:

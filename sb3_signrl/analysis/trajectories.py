@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_signrl import encoding
+from sb3_signrl.controllers import encoding
 from sb3_signrl.loop.folding import NotLowerable, fold
 from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
@@ -30,7 +30,7 @@ def record(
     Play episodes with the seeds `seed`, `seed + 1` and so on.
 
     :param env: Parts of the model's loop that it lacks are applied around the model, or refused by name.
-    :param vec_normalize: The statistics that the model was trained with, if they are neither in its file nor in its env.
+    :param vec_normalize: The model's statistics, if they are neither in its file nor in its env.
     :param starts: A start state for each episode of a plant, in place of random ones.
     """
     check_count("n_episodes", n_episodes)

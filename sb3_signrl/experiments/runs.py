@@ -10,9 +10,9 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_signrl import baselines
-from sb3_signrl.budget import DEFAULT_TIMESTEPS
 from sb3_signrl.checks import check_choice
 from sb3_signrl.experiments import envs
+from sb3_signrl.training.budget import DEFAULT_TIMESTEPS
 from signrl_envs.ranges import check_count
 
 

@@ -13,7 +13,7 @@ from sb3_signrl.analysis import SCENARIOS, metrics, plots, record, scenario_env
 from sb3_signrl.analysis.scenarios import TABLE_II_WEIGHTS
 from sb3_signrl.experiments import FRESH_SEED
 from sb3_signrl.experiments.jobs import run_jobs, write_csv
-from sb3_signrl.settings import PAPER_HYPERPARAMS
+from sb3_signrl.search.settings import PAPER_HYPERPARAMS
 from sb3_signrl.signrl import SIGNRL
 from signrl_envs.ranges import check_count
 

@@ -31,7 +31,7 @@ def export(
     :param format: "c" or "onnx".
     :param prefix: Names the files and the C symbols, so that several policies link together.
     :param env: The env that it was trained on, with its wrappers, for a model that has no record of its loop.
-    :param vec_normalize: The statistics that the model was trained with, if they are neither in its file nor in its env.
+    :param vec_normalize: The model's statistics, if they are neither in its file nor in its env.
     """
     check_choice("format", format, ("c", "onnx"))
     c.check_prefix(prefix)

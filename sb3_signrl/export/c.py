@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from sb3_signrl.controllers.forward import CHOOSE, CLIP, SQUASH, THRESHOLD
 from sb3_signrl.export.description import Description
-from sb3_signrl.forward import CHOOSE, CLIP, SQUASH, THRESHOLD
-from signrl_envs.integrals import SATURATION
+from signrl_envs.simulation.integrals import SATURATION
 
 _TEST_VECTORS = 4
 # A header of one of these names, in the include path, would hide the system's.

@@ -9,12 +9,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_signrl import encoding, rollout
-from sb3_signrl.forward import SQUASH
+from sb3_signrl import rollout
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.forward import SQUASH
+from sb3_signrl.controllers.network import Controllers, Network
 from sb3_signrl.loop.folding import NotLowerable, fold
 from sb3_signrl.loop.parts import Repeat, Stack, Unknown
 from sb3_signrl.loop.record import Loop, n_repeats, refusal
-from sb3_signrl.network import Controllers, Network
 from sb3_signrl.trained.loops import loop_of, parts_to_apply
 from sb3_signrl.trained.lowering import lower
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sb3_signrl.checks import import_extra
+from sb3_signrl.controllers.forward import CHOOSE, SQUASH, THRESHOLD
 from sb3_signrl.export.description import Description
-from sb3_signrl.forward import CHOOSE, SQUASH, THRESHOLD
-from signrl_envs.integrals import SATURATION
+from signrl_envs.simulation.integrals import SATURATION
 
 _OPSET, _IR_VERSION = 17, 8
 

@@ -16,7 +16,7 @@ from sb3_signrl.loop.parts import Part
 from sb3_signrl.loop.record import Loop, n_repeats
 from sb3_signrl.loop.watching import Watch
 from signrl_envs import Plant, PlantEnv
-from signrl_envs.compiler import identity, is_built_in
+from signrl_envs.compiling.compiler import identity, is_built_in
 
 _COSMETIC = ("state_names", "draw", "positive", "params", "max_steps")
 

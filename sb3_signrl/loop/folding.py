@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_signrl import encoding
-from sb3_signrl.forward import CLIP
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.forward import CLIP
+from sb3_signrl.controllers.network import Controllers, Network
 from sb3_signrl.loop import parts
-from sb3_signrl.network import Controllers, Network
 
 
 class NotLowerable(ValueError):

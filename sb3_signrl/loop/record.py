@@ -109,7 +109,8 @@ def refusal(part: Part, remedy: str) -> ValueError:
     changes = f"changes {part.changes}" if isinstance(part, Unknown) and part.changes else "may change the loop"
     return ValueError(
         f"The model was trained under {part.name}, which {changes} and cannot be applied here. {remedy} "
-        f'To leave it out, set `model.loop = sb3_signrl.loop_of(model).without("{part.name}")` or pass --without {part.name}.'
+        f'To leave it out, set `model.loop = sb3_signrl.loop_of(model).without("{part.name}")` '
+        f"or pass --without {part.name}."
     )
 
 

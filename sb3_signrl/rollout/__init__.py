@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sb3_signrl.network import Network
+from sb3_signrl.controllers.network import Network
 from sb3_signrl.rollout.access import Access, describe, open_access, restore_statistics
 from sb3_signrl.rollout.base import Backend, Rules
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.episodes import EpisodesBackend
 from sb3_signrl.rollout.scene import Scene, Unsuitable
 from sb3_signrl.rollout.stepped import SteppedBackend
-from signrl_envs.compiler import fingerprint
+from signrl_envs.compiling.compiler import fingerprint
 
 __all__ = ["BACKENDS", "Access", "describe", "open_access", "open_backend", "restore_statistics"]
 

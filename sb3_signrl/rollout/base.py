@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.network import Controllers
-from sb3_signrl.tally import STEPS
+from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.tally import STEPS
 
 
 class Rules(NamedTuple):

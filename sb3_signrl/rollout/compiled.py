@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from sb3_signrl.checks import check_memory
-from sb3_signrl.network import Controllers, Network
+from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.rollout import kernel
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, Trajectories
 from sb3_signrl.rollout.scene import Scene
-from sb3_signrl.tally import empty_tallies
-from signrl_envs.agreement import replay, verify_once
-from signrl_envs.compiler import is_built_in
-from signrl_envs.jit import LANES
-from signrl_envs.simulation import Simulation, aligned_zeros, raised_in_machine_code
+from signrl_envs.compiling.compiler import is_built_in
+from signrl_envs.compiling.jit import LANES
+from signrl_envs.simulation.agreement import replay, verify_once
+from signrl_envs.simulation.simulator import Simulation, aligned_zeros, raised_in_machine_code
 
 _WORK_PER_THREAD = 1.5e6  # Steps times weights. With less, waking a thread costs more than it saves.
 _REPLAYS = 2

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from sb3_signrl.network import Controllers, Network
+from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, dealing_order
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.workers import Workers
-from sb3_signrl.tally import empty_tallies
 
 _MOST_COPIED = 4e6  # Bytes. Beyond this, sending all the work to every worker costs more than it saves.
 

@@ -15,21 +15,21 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_signrl import encoding
-from sb3_signrl.actor import Actor, make_actor
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.actor import Actor, make_actor
+from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.loop.describing import describe_env
 from sb3_signrl.loop.layers import normalizers, walk
 from sb3_signrl.loop.parts import Normalize
 from sb3_signrl.loop.record import Loop
 from sb3_signrl.loop.statistics import held, set_moments
 from sb3_signrl.loop.watching import Watch, watching
-from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
-from sb3_signrl.tally import empty_tallies
 
 
 class Host:

@@ -7,13 +7,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from sb3_signrl.forward import Architecture, forward, inline
-from sb3_signrl.network import Controllers
-from sb3_signrl.simd import if_greater, lane_sum, load, single, store
-from sb3_signrl.tally import count_step
-from signrl_envs.jit import LANES, jit
+from sb3_signrl.controllers.forward import Architecture, forward, inline
+from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.simd import if_greater, lane_sum, load, single, store
+from sb3_signrl.controllers.tally import count_step
+from signrl_envs.compiling.jit import LANES, jit
 from signrl_envs.schedule import add_events
-from signrl_envs.transition import STEP
+from signrl_envs.simulation.transition import STEP
 
 FINISHED, CUT, STOPPED, RAISED = range(4)
 

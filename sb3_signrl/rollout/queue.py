@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from signrl_envs.jit import jit
+from signrl_envs.compiling.jit import jit
 
 
 class Queue:

@@ -8,7 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_signrl.loop.layers import Role, is_patched, walk
 from signrl_envs import Plant, PlantEnv
-from signrl_envs.compiler import fingerprint
+from signrl_envs.compiling.compiler import fingerprint
 from signrl_envs.schedule import tabulate
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_signrl import encoding
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.tally import count_steps, empty_tallies, pool
 from sb3_signrl.loop import statistics
-from sb3_signrl.network import Controllers, Network
 from sb3_signrl.rollout import gate
 from sb3_signrl.rollout.access import Access
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order, logged_part
-from sb3_signrl.tally import count_steps, empty_tallies, pool
 
 
 class SteppedBackend(Backend):

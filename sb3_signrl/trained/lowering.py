@@ -10,10 +10,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_signrl import encoding
-from sb3_signrl.forward import CHOOSE, CLIP, SQUASH, Architecture
+from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.forward import CHOOSE, CLIP, SQUASH, Architecture
+from sb3_signrl.controllers.network import Controllers, Network
 from sb3_signrl.loop.folding import NotLowerable
-from sb3_signrl.network import Controllers, Network
 from sb3_signrl.policies import MlpPolicy
 
 _ACTING = ("forward", "predict", "_predict", "get_distribution", "_get_action_dist_from_latent", "_build_mlp_extractor")

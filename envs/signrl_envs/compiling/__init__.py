@@ -1,0 +1,1 @@
+"""Snapshots of users' functions, their arithmetic, Numba and its cache."""

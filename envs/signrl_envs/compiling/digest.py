@@ -1,0 +1,145 @@
+"""A digest of functions and of all that they read, which is the same in every process."""
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import hashlib
+import logging
+import re
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from signrl_envs.compiling import bytecode
+from signrl_envs.compiling.origins import GENERATORS, is_library
+
+_DEEPEST_OBJECT = 6
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_SYMPY_DUMMY = re.compile(r"Dummy_\d+")  # Numbered in the order that a process makes them.
+
+
+def digest(value: Any) -> str:
+    """Changes with the value, or with anything that its functions read. Never raises."""
+    reader = _Reader()
+    reader.read(value, (), 0)
+    return reader.hash.hexdigest()
+
+
+@functools.lru_cache(1024)
+def _summary(code: types.CodeType) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """What the code does, without its file or lines; the globals that it reads; and the attributes."""
+    uses = [use for part in bytecode.nested(code) for use in dis.get_instructions(part)]
+    facts = [
+        (part.co_code, part.co_exceptiontable, part.co_names, part.co_varnames, part.co_freevars, part.co_argcount)
+        for part in bytecode.nested(code)
+    ]
+    constants = [c for part in bytecode.nested(code) for c in part.co_consts if not isinstance(c, types.CodeType)]
+    names = sorted({use.argval for use in uses if use.opname == "LOAD_GLOBAL"})
+    attributes = sorted({use.argval for use in uses if use.opname == "LOAD_ATTR"})
+    return _SYMPY_DUMMY.sub("", repr(facts)) + digest(constants), tuple(names), tuple(attributes)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self._seen: dict[
+            tuple[int, tuple[str, ...]], tuple[int, Any]
+        ] = {}  # The value is kept, so its id stays its own.
+
+    def note(self, *facts: Any) -> None:
+        self.hash.update(repr(facts).encode())
+
+    def read(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+        """Take in a value, of which the function at hand may read these attributes."""
+        with contextlib.suppress(Exception):  # Users' objects may raise anything when looked into.
+            self._read(value, attributes, depth)
+
+    def _read(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+        if isinstance(value, enum.Enum):
+            self.note(value.name)
+            self.read((value.value, type(value)), attributes, depth)
+        elif isinstance(value, int | float | complex | str | bytes | np.generic | None):
+            self.note(value)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self.note(value.dtype.str, value.shape)
+            self.hash.update(value.tobytes())
+        elif isinstance(value, tuple):
+            self.note(len(value), getattr(value, "_fields", None))
+            for item in value:
+                self.read(item, attributes, depth)
+        elif is_library(value):
+            self.note(str(getattr(value, "__module__", "")).partition(".")[0], value.__name__)
+        elif isinstance(value, (*GENERATORS, logging.Logger)):
+            self.note(type(value).__name__)
+        elif self._is_new(value, () if isinstance(value, types.FunctionType) else attributes):
+            self._read_inside(value, attributes, depth)
+
+    def _is_new(self, value: Any, attributes: tuple[str, ...]) -> bool:
+        key = (id(value), attributes)
+        if key in self._seen:
+            self.note("again", self._seen[key][0])
+            return False
+        self._seen[key] = (len(self._seen), value)
+        return True
+
+    def _read_inside(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+        self.note(type(value).__name__)
+        if isinstance(value, types.FunctionType):
+            self._read_function(value)
+        elif isinstance(value, list | np.ndarray):
+            self.read(tuple(value), attributes, depth)
+        elif isinstance(value, Mapping):
+            self.read(tuple(value.items()), attributes, depth)
+        elif isinstance(value, set | frozenset):
+            self.note(sorted(map(digest, value)))
+        elif isinstance(value, functools.partial):
+            self.read((value.func, value.args, value.keywords), attributes, depth)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            self.read((getattr(value, "__func__", value.__name__), value.__self__), attributes, depth)
+        elif isinstance(value, property):
+            self.read(value.fget, attributes, depth)
+        elif isinstance(value, enum.EnumType):
+            members: Any = value.__members__
+            self.read(tuple((name, member.value) for name, member in members.items()), attributes, depth)
+        elif depth < _DEEPEST_OBJECT:
+            self._read_object(value, attributes, depth + 1)
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        code, names, attributes = _summary(function.__code__)
+        self.note(code)
+        self.read((function.__defaults__, function.__kwdefaults__, vars(function)), attributes, 0)
+        for name in names:
+            self.read(function.__globals__.get(name, vars(builtins).get(name)), attributes, 0)
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                self.read(cell.cell_contents, attributes, 0)
+
+    def _read_object(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+        self._read_attributes(value, attributes, attributes, depth)
+        if isinstance(value, types.ModuleType):
+            return
+        if hasattr(value, "__wrapped__"):  # A function under `njit`, `cache` or `staticmethod`.
+            self.read(value.__wrapped__, attributes, depth)
+        elif isinstance(value, type):
+            names = [name for name in vars(value) if not name.startswith("__") or name in ("__call__", "__getitem__")]
+            self._read_attributes(value, names, attributes, depth)
+            self.read(value.__bases__, attributes, depth)
+        else:
+            # Its methods, and helpers that it is passed to, may read any of it.
+            slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+            names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("__")]
+            self._read_attributes(value, names, attributes, depth)
+            self.read(type(value), attributes, depth)
+            if not names:
+                self.note(_ADDRESS.sub("", repr(value)))
+
+    def _read_attributes(self, value: Any, names: Iterable[str], attributes: tuple[str, ...], depth: int) -> None:
+        for name in sorted(names):
+            with contextlib.suppress(Exception):
+                attribute = getattr(value, name)
+                self.note(name)
+                self.read(attribute, attributes, depth)

@@ -1,0 +1,61 @@
+"""How this project calls Numba: one set of options, and a disk cache that notices every edit."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+
+from signrl_envs.compiling.cache import ForgivingCache
+
+LANES = 32
+"""Episodes simulated side by side: enough to hide the latency of a step, few enough to fill."""
+
+
+def inline(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that only compiled code calls. Inlined, it lets loops vectorise."""
+    return numba.njit(
+        function,
+        error_model="numpy",
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        **options,
+    )
+
+
+def jit(function: Callable[..., Any], nogil: bool = True) -> Any:
+    """Compile a function that Python calls, and keep it on disk."""
+    dispatcher = numba.njit(function, error_model="numpy", nogil=nogil, no_cfunc_wrapper=True)
+    keep_on_disk(dispatcher, function)
+    return dispatcher
+
+
+def keep_on_disk(compiled: Any, function: Callable[..., Any], key: str = "") -> None:
+    """
+    Cache `compiled`, the Numba form of `function`.
+
+    Numba checks only the function's own file, though it inlines code from others.
+    It names cache files after the function, so the name carries a digest of the rest.
+    """
+    digest = _source_digest(function.__module__.partition(".")[0])
+    function.__qualname__ += "_" + hashlib.sha256(digest + key.encode()).hexdigest()[:16]
+    with contextlib.suppress(RuntimeError, OSError):  # No folder is writable: compile in every process.
+        compiled._cache = ForgivingCache(function)
+
+
+@functools.cache
+def _source_digest(package: str) -> bytes:
+    """Covers every source file, since a file need not mention Numba to be inlined, and what compiles them."""
+    settings = (numba.config.OPT, numba.config.BOUNDSCHECK, numba.config.LOOP_VECTORIZE, numba.config.SLP_VECTORIZE)
+    digest = hashlib.sha256(repr((np.__version__, llvmlite.__version__, settings)).encode())
+    for name in sorted({package, "signrl_envs"}):
+        for path in sorted(Path(__import__(name).__path__[0]).rglob("*.py")):
+            with contextlib.suppress(OSError):  # An editor's lock file is a link to nowhere.
+                digest.update(path.read_bytes())
+    return digest.digest()

@@ -1,0 +1,59 @@
+"""The settings of a simulation that are found by trying the plant. Equal plants share them."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from signrl_envs.compiling.compiler import identity
+from signrl_envs.plant import Plant
+from signrl_envs.simulation import sensors, survey
+from signrl_envs.simulation.probing import Probe
+from signrl_envs.simulation.tuples import Vector
+
+CRASH_FACTOR = 100.0  # A failure is charged as if each step cost this many times the worst that was seen.
+DIVERGENCE_FACTOR = 1e12  # Only a run-away costs this many times as much.
+_LARGEST_COST = 1e30  # The penalty must fit in float32, in which SB3 stores rewards.
+
+
+class Calibration(NamedTuple):
+    substeps: int
+    max_cost: float
+    crash_cost: float
+    bounces: Vector
+    direction: np.ndarray
+    wiring: sensors.Wiring
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A plant that is told from others by all that its calibration depends on."""
+
+    key: str
+    plant: Plant = field(compare=False)
+
+
+def calibrate(plant: Plant) -> Calibration:
+    settings = ("params", "start", "actions", "initial_action", "dt", "substeps", "max_steps", "max_cost")
+    values = [getattr(plant, name) for name in settings] + [() if callable(plant.reference) else plant.reference]
+    with np.printoptions(floatmode="unique"):
+        return _calibrate(_Keyed(identity(plant) + repr(values), plant))
+
+
+@functools.lru_cache(256)
+@np.errstate(all="ignore")
+def _calibrate(keyed: _Keyed) -> Calibration:
+    plant = keyed.plant
+    probe = Probe(plant)
+    # Equations that draw random numbers of their own never converge.
+    substeps = plant.substeps or (1 if plant.step or not probe.repeats() else None)
+    episodes = survey.explore(probe, substeps) if substeps is None or plant.max_cost is None else []
+    substeps = substeps or survey.needed_substeps(probe, episodes)
+    max_cost = crash_cost = plant.max_cost
+    if max_cost is None or crash_cost is None:
+        worst = survey.worst_cost(probe, episodes)
+        max_cost = min(DIVERGENCE_FACTOR * worst, _LARGEST_COST)
+        crash_cost = min(CRASH_FACTOR * worst, _LARGEST_COST)
+    direction = survey.directions(probe, substeps) if plant.sizes.integrals else np.zeros((0, plant.sizes.actions))
+    return Calibration(substeps, max_cost, crash_cost, probe.bounces, direction, sensors.find_wiring(probe))

@@ -1,0 +1,126 @@
+"""
+Arithmetic that is written once and runs on one value or on a pack of `LANES` values.
+
+`load` gives a number from a 1-D array and a pack from a row of a 2-D array, and everything else
+here accepts either. Packs are explicit because LLVM unrolls so short a loop instead of vectorising it.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from signrl_envs.compiling.jit import LANES
+
+
+class Pack(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Pack({dtype})")
+
+
+@register_model(Pack)
+class _PackModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Pack) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+
+
+def _common(*kinds: Any) -> Any:
+    """The type of the first pack, or else of the first value."""
+    return next((kind for kind in kinds if isinstance(kind, Pack)), kinds[0])
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    if source == target or not isinstance(target, Pack):
+        return context.cast(builder, value, source, target)
+    vector = context.get_value_type(target)
+    if isinstance(source, Pack):
+        return (builder.fpext if target.dtype == types.float64 else builder.fptrunc)(value, vector)
+    index = ir.IntType(32)
+    one = builder.insert_element(vector(ir.Undefined), context.cast(builder, value, source, target.dtype), index(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(index, LANES)(None))
+
+
+def _converted(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    return [_convert(context, builder, *pair, signature.return_type) for pair in zip(args, signature.args, strict=True)]
+
+
+def _define(function: Any, instruction: str) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        return _common(a, b) if isinstance(_common(a, b), Pack) else None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*_converted(context, builder, signature, args), flags=("contract",))
+
+    type_callable(function)(lambda context: typer)
+    for operands in ((Pack, Pack), (Pack, types.Number), (types.Number, Pack)):
+        lower_builtin(function, *operands)(generate)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+
+
+def _row(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> tuple[Any, Any]:
+    """The type of a row of a contiguous array, and a pointer to it."""
+    element = kind.dtype if kind.ndim == 1 else Pack(kind.dtype)
+    data = context.make_array(kind)(context, builder, array).data
+    return element, builder.gep(builder.bitcast(data, context.get_value_type(element).as_pointer()), [row], True)
+
+
+@intrinsic
+def load(typing_context: Any, array: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_row(context, builder, array, *args)[1], align=4)
+
+    element = array.dtype if array.ndim == 1 else Pack(array.dtype)
+    return (element(array, types.intp), generate) if array.layout == "C" else None
+
+
+@intrinsic
+def store(typing_context: Any, array: Any, row: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element, pointer = _row(context, builder, array, *args[:2])
+        builder.store(_convert(context, builder, args[2], value, element), pointer, align=4)
+
+    return (types.none(array, types.intp, value), generate) if array.layout == "C" else None
+
+
+@intrinsic
+def if_greater(typing_context: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    """`yes` where a > b, and `no` elsewhere, NaN included."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, yes, no = _converted(context, builder, signature, args)
+        return builder.select(builder.fcmp_ordered(">", a, b), yes, no)
+
+    return _common(a, b, yes, no)(a, b, yes, no), generate
+
+
+def _precision(dtype: Any) -> Any:
+    @intrinsic
+    def convert(typing_context: Any, value: Any) -> Any:
+        return (Pack(dtype) if isinstance(value, Pack) else dtype)(value), lambda *args: _converted(*args)[0]
+
+    return convert
+
+
+single, double = _precision(types.float32), _precision(types.float64)
+
+
+@intrinsic
+def lane_sum(typing_context: Any, pack: Any) -> Any:
+    """The sum of a pack of float64, in any order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = ir.DoubleType()
+        kind = ir.FunctionType(number, [number, args[0].type])
+        reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64")
+        return builder.call(reduce, [number(0), args[0]], fastmath=("reassoc",))
+
+    return types.float64(pack), generate

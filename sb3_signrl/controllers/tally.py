@@ -1,0 +1,90 @@
+"""Running sums over the steps of an episode, from which observation statistics are pooled."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_signrl.controllers.forward import inline
+from sb3_signrl.controllers.simd import double, if_greater, load, store
+from signrl_envs.compiling.jit import jit
+
+# A tally is a row of: steps, saturation, the first observation, and the sums of the deviations
+# from it and of their squares. Deviations keep their digits where an observation is far from zero.
+STEPS, SATURATED, FIRST = 0, 1, 2
+
+
+class Moments(NamedTuple):
+    n: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+
+def empty_tallies(n_episodes: int, n_inputs: int) -> np.ndarray:
+    return np.zeros((n_episodes, FIRST + 3 * n_inputs))
+
+
+def first_observations(tallies: np.ndarray) -> np.ndarray:
+    return tallies[:, FIRST : FIRST + (tallies.shape[1] - FIRST) // 3]
+
+
+@inline
+def count_step(tally: np.ndarray, observation: np.ndarray, saturation: Any, alive: Any) -> None:
+    steps, n = load(tally, STEPS), len(observation)
+    for i in range(n):
+        value = load(observation, i)
+        first = if_greater(steps, 0.0, load(tally, FIRST + i), value)
+        deviation = if_greater(alive, 0.0, value - first, 0.0)
+        store(tally, FIRST + i, first)
+        store(tally, FIRST + n + i, load(tally, FIRST + n + i) + deviation)
+        store(tally, FIRST + 2 * n + i, load(tally, FIRST + 2 * n + i) + deviation * deviation)
+    store(tally, STEPS, steps + alive)
+    store(tally, SATURATED, load(tally, SATURATED) + alive * double(saturation))
+
+
+@jit
+def count_steps(tallies: np.ndarray, episodes: np.ndarray, observations: np.ndarray, saturation: np.ndarray) -> None:
+    for row, episode in enumerate(episodes):
+        count_step(tallies[episode], observations[row], saturation[row], 1.0)
+
+
+@jit
+def _pool(
+    n: float, mean: np.ndarray, variance: np.ndarray, tallies: np.ndarray, returns: np.ndarray, reach: np.ndarray
+) -> float:
+    size, centre = len(mean), mean.copy()
+    offset, own = np.empty(size), np.empty(size)
+    for k in range(len(tallies)):
+        steps, check, excess = tallies[k, STEPS], returns[k], math.inf
+        for i in range(size):
+            drift = tallies[k, FIRST + size + i] / steps
+            offset[i] = tallies[k, FIRST + i] - centre[i] + drift
+            own[i] = tallies[k, FIRST + 2 * size + i] / steps - drift * drift
+            check += own[i]
+            if reach[i] > 0:
+                excess = min(excess, (own[i] + offset[i] ** 2) / reach[i] ** 2)
+        if not math.isfinite(check):
+            continue
+        shrink = 1 / excess if 1 < excess < math.inf else 1.0
+        n += steps
+        share, root = steps / n, math.sqrt(shrink)
+        for i in range(size):
+            gap = centre[i] - mean[i] + root * offset[i]
+            mean[i] += share * gap
+            variance[i] = (1 - share) * (variance[i] + share * gap * gap) + share * shrink * max(own[i], 0.0)
+    return n
+
+
+def pool(
+    tallies: np.ndarray, returns: np.ndarray, earlier: Moments | None = None, reach: np.ndarray | None = None
+) -> Moments:
+    """
+    The moments of all sound episodes, merged in order, on top of `earlier` ones.
+
+    :param reach: An episode whose RMS distance from the earlier mean exceeds this in every input is shrunk
+        until it does not. Otherwise one run-away of an unstable plant would set the scale for good.
+    """
+    zeros = np.zeros(first_observations(tallies).shape[1])
+    n, mean, variance = earlier or Moments(0.0, zeros, zeros)
+    mean, variance = mean.copy(), variance.copy()
+    return Moments(_pool(n, mean, variance, tallies, returns, zeros if reach is None else reach), mean, variance)

@@ -1,0 +1,1 @@
+"""What surrounds one `learn`: its budget, callbacks, logs and warm starts."""
