@@ -40,6 +40,8 @@ __all__ = [
     "loop_of",
 ]
 
+_HOMES = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "search.settings", "loop_of": "trained.loops"}
+
 
 def __getattr__(name: str) -> Any:
     """Import torch and SB3 only when they are needed, so that `signrl --help` is quick."""
@@ -47,7 +49,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in signrl_envs.__all__:
         return getattr(signrl_envs, name)
-    module = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "search.settings", "loop_of": "trained.loops"}.get(
-        name, "policies"
-    )
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)

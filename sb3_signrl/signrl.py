@@ -1,43 +1,33 @@
-"""The SB3 algorithm. Its loop reads: ask, roll out, tell, log."""
+"""The SB3 algorithm."""
 
 import contextlib
-import dataclasses
 import io
 import os
-import time
 import warnings
 import zipfile
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import configure_logger, safe_mean
 
 from sb3_signrl import rollout, saving
-from sb3_signrl.checks import check_choice, check_number
-from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.tally import SATURATED
+from sb3_signrl.checks import check_choice
+from sb3_signrl.controllers.heads import Head
+from sb3_signrl.controllers.policy import ControllerPolicy
 from sb3_signrl.loop import Loop
-from sb3_signrl.machine import n_cores
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
-from sb3_signrl.search.contest import CHAMPION
-from sb3_signrl.search.generation import Search, Trial
+from sb3_signrl.search.generation import Search
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import new_key
 from sb3_signrl.training.budget import Budget
-from sb3_signrl.training.clock import Clock, own_callback
-from sb3_signrl.training.endings import Endings
 from sb3_signrl.training.imitation import Teacher, imitate
 from sb3_signrl.training.resuming import adapt_to
+from sb3_signrl.training.session import Session, start_counters, write_logs
 from signrl_envs.ranges import check_count
 
 
@@ -121,11 +111,11 @@ class SIGNRL(BaseAlgorithm):
         device: torch.device | str = "cpu",
         _init_setup_model: bool = True,
     ) -> None:
-        if not (isinstance(policy, type) and issubclass(policy, MlpPolicy)):
+        if not (isinstance(policy, type) and issubclass(policy, ControllerPolicy)):
             check_choice("policy", policy, self.policy_aliases)
         if env is not None:
             env = maybe_make_env(env, verbose)
-            encoding.action_head(env.action_space)  # Before SB3's own assertion, which names no remedy.
+            Head.of(env.action_space)  # Before SB3's own assertion, which names no remedy.
         elif _init_setup_model:
             raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")
         super().__init__(
@@ -140,20 +130,13 @@ class SIGNRL(BaseAlgorithm):
             support_multi_env=True,
             seed=seed,
         )
-        self.n_particles, self.n_eval_episodes = n_particles, n_eval_episodes
-        self.inertia, self.cognitive, self.social, self.gamma = inertia, cognitive, social, gamma
-        self.normalize_observations, self.common_starts, self.rescore = normalize_observations, common_starts, rescore
-        self.turbulence, self.blend_leader, self.adapt_gains = turbulence, blend_leader, adapt_gains
-        self.centre_outputs, self.initial_weights = centre_outputs, initial_weights
-        self.cooling, self.restarts, self.selection, self.risk = cooling, restarts, selection, risk
-        self.horizon, self.episode_limit, self.backend, self.n_threads = horizon, episode_limit, backend, n_threads
+        vars(self).update(vars(Settings.of(locals())))
         self.format_version = saving.FORMAT
         self.loop: Loop | None = None
         self.imitation_fit: float | None = None
         self._access: rollout.Access | None = None
         self.backend_used: str | None = None
-        self._clock: Clock | None = None
-        self._latest: tuple[Search, Trial, Episodes, bool] | None = None
+        self._session: Session | None = None
         if _init_setup_model:
             self._setup_model()
             super().set_random_seed(seed)  # As A2C does, but not again on loading.
@@ -175,29 +158,22 @@ class SIGNRL(BaseAlgorithm):
             self.loop = Loop.from_data(self.loop)
         search = self._make_search()
         if saved := vars(self).pop("saved_search", None):
-            self.search_state, self.format_version = SearchState.from_bytes(saved, self.format_version), saving.FORMAT
+            self.search_state = SearchState.from_bytes(saved, self.format_version)
+            self.format_version = saving.FORMAT
         else:
             self.search_state = search.start(new_key(self.seed), warm=False)
         self._publish()
 
     def _make_search(self) -> Search:
-        """Check the hyperparameters as they are now: `load` and users may have set them directly."""
-        check_number("gamma", self.gamma, 0, 1)
-        check_choice("backend", self.backend, rollout.BACKENDS)
-        check_count("episode_limit", self.episode_limit)
-        for name in ("horizon", "n_threads"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        settings = Settings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)})
-        return Search(settings, self.policy, not (self._vec_normalize_env and self._vec_normalize_env.norm_obs))
+        """With the hyperparameters as they are now: `load` and users may have set them directly."""
+        normalize = not (self._vec_normalize_env and self._vec_normalize_env.norm_obs)
+        return Search(Settings.of(vars(self)), self.policy.lower(), normalize)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators, and the swarm's from here on."""
         super().set_random_seed(seed)
         if seed is not None:
-            main = self.search_state.main
-            main = main._replace(swarm=main.swarm._replace(key=new_key(seed)))
-            self.search_state = self.search_state._replace(main=main, scout=None)
+            self.search_state = self.search_state.reseeded(seed)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Its normalising wrappers get the statistics that the model was trained with."""
@@ -211,8 +187,8 @@ class SIGNRL(BaseAlgorithm):
             self.set_random_seed(self.seed)
 
     def _before_save(self) -> None:
-        if self._clock:
-            self._clock.record_episodes()
+        if self._session:
+            self._session.clock.record_episodes()
         if self._access:
             self.loop = self._access.describe()
         elif self.loop is None and self.env:
@@ -242,29 +218,18 @@ class SIGNRL(BaseAlgorithm):
         """
         budget = Budget(total_timesteps, max_generations, max_seconds, log_interval)
         search = self._make_search()
-        endings = Endings()
         with self._in_loop("learn") as access:
-            total_timesteps, callback = self._setup_learn(
-                budget.nominal_steps, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            self._clock = clock = Clock(self, callback)
-            callback.on_training_start(locals(), globals())
-            try:
-                with self._open_backend(access, callback, clock, budget) as backend:
-                    with contextlib.suppress(Stop):
-                        self._train(search, backend, callback, clock, budget, endings)
-                    backend.confirm(self.search_state.contest.champion)
-                clock.record_episodes()
-                if self._latest and log_interval is not None:
-                    self.dump_logs()
-            except BaseException:
-                clock.close_progress_bars()
-                raise
-            finally:
-                self._clock = self._latest = None
-        if self.loop and not self.loop.fingerprint:  # A plant charges for crashing.
-            endings.warn_if_early()
-        callback.on_training_end()
+            start_counters(self, budget.nominal_steps, reset_num_timesteps, tb_log_name)
+            self._session = session = Session(self, search, budget, self._init_callback(callback, progress_bar))
+            with session.running(access):
+                while not session.is_over():  # Pseudocode 1
+                    state = search.follow(self.search_state, self.policy.lower().parameters)
+                    trial = search.ask(state)  # The particles' weights
+                    episodes = session.play(trial)  # Their returns, Eq. 5
+                    following, is_generation = search.tell(state, trial, episodes)  # Bests, and Eq. 7-9
+                    self._commit(following, is_generation)
+                    session.account(state, trial, episodes, is_generation)
+        session.clock.end()
         return self
 
     @contextlib.contextmanager
@@ -275,8 +240,9 @@ class SIGNRL(BaseAlgorithm):
         with rollout.open_access(self.env) as access:
             loop = access.describe()
             if self.loop and action == "learn" and (self.generation or self.imitation_fit is not None):
-                adapt_to(self.policy, self.loop, loop)
-            self.loop, self._access = loop, access
+                adapt_to(self.policy.lower(), self.loop, loop)
+            self.loop = loop
+            self._access = access
             try:
                 yield access
             except BaseException:
@@ -284,97 +250,11 @@ class SIGNRL(BaseAlgorithm):
                 self.loop = access.describe(ask_workers=False)
                 raise
             finally:
-                self._access = None
+                self._access = self._session = None
             access.call_all("set_gate", False)
             with access.statistics_held():
                 self.env.reset()  # As after any SB3 algorithm, the env is ready to be stepped.
             self.loop = access.describe()
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        """As SB3's own, less its reset of the env. That would skip an episode, and move VecNormalize's statistics."""
-        self.start_time = time.time_ns()
-        if self.ep_info_buffer is None or reset_num_timesteps:
-            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
-            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
-        if reset_num_timesteps:
-            self.num_timesteps = self._episode_num = 0
-        self._num_timesteps_at_start = self.num_timesteps
-        self._total_timesteps = self.num_timesteps + total_timesteps
-        if not self._custom_logger:
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-        return self._total_timesteps, self._init_callback(callback, progress_bar)
-
-    def _train(
-        self, search: Search, backend: Backend, callback: BaseCallback, clock: Clock, budget: Budget, endings: Endings
-    ) -> None:
-        surveyed = False
-        while surveyed or budget.fraction() < 1:  # However small the budget, a survey alone trains nothing.
-            self._follow_policy(search)
-            state = self.search_state
-            callback.on_rollout_start()
-            trial = search.ask(state)
-            episodes = backend.run(*trial)
-            clock.replay(episodes)
-            callback.on_rollout_end()
-            following, generations = search.tell(state, trial, episodes)
-            surveyed = not generations
-            self._commit(following, generations)
-            backend.commit(episodes)
-            if episodes.infos:
-                endings.watch(
-                    episodes, None if state.scouting or surveyed else search.played_by_policy(trial, episodes)
-                )
-
-            if budget.steps == 0:
-                budget.warn_if_short(episodes.lengths.mean() * self.n_particles * search.n_episodes(following))
-            if state.starts_repeat and not following.starts_repeat:
-                warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
-            budget.spend(following.steps - state.steps, generations)
-            self._current_progress_remaining = max(0.0, 1 - budget.fraction())
-            clock.show_progress(1 - self._current_progress_remaining)
-            if generations:
-                self._latest = search, trial, episodes, state.scouting
-                if self.logger.output_formats and self._current_progress_remaining and budget.log_is_due():
-                    self.dump_logs()
-        clock.finish()
-        clock.show_progress(1.0)
-
-    @contextlib.contextmanager
-    def _open_backend(
-        self, access: rollout.Access, callback: BaseCallback, clock: Clock, budget: Budget
-    ) -> Iterator[Backend]:
-        name, own = self.backend, own_callback(callback)
-        if own and name == "auto":
-            name = "stepped"
-            if access.has_whole_episodes:
-                warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=4)
-        rules = Rules(float(self.gamma), self.horizon, self.episode_limit, budget.deadline)
-        n_threads, on_step = self.n_threads or n_cores(), clock.live_step if own else None
-        with rollout.open_backend(name, access, self.policy.lower()[0], rules, n_threads, on_step) as (backend, why):
-            self.backend_used = backend.name
-            reason = why if name == self.backend else f"{own} may need each step"
-            self.logger.info(f"Using the {backend.name} back end: {reason}.")
-            yield backend
-
-    def _follow_policy(self, search: Search) -> None:
-        """Start anew from the policy if someone has set its weights, or changed the shape of the swarm."""
-        state = self.search_state
-        edited = any(
-            a.tobytes() != b.tobytes() for a, b in zip(self.policy.lower()[1], state.contest.champion, strict=True)
-        )
-        if edited and not all(np.isfinite(array).all() for array in self.policy.lower()[1]):
-            raise ValueError("The policy's parameters hold NaN or infinity. Give `set_parameters` finite ones.")
-        if edited or not search.fits(state):
-            swarm = state.main.swarm
-            warm = edited or swarm.age > 0
-            self._commit(search.start(swarm.key + swarm.generation, warm)._replace(steps=state.steps), 0)
 
     def _commit(self, state: SearchState, generations: int) -> None:
         try:
@@ -385,7 +265,7 @@ class SIGNRL(BaseAlgorithm):
             raise
 
     def _publish(self) -> None:
-        self.policy.lower()[1].put(0, self.search_state.contest.champion)
+        self.policy.lower().parameters.put(0, self.search_state.champion)
 
     def imitate(self, controller: Any, n_steps: int = 10_000) -> Self:
         """
@@ -397,7 +277,7 @@ class SIGNRL(BaseAlgorithm):
         :param controller: A function from one observation to an action, or any SB3 model, which keeps its own loop.
         :param n_steps: Env steps from which to learn it.
         """
-        key = self.search_state.main.swarm.key
+        key = self.search_state.key
         teacher = Teacher(controller, self.env) if self.env else None
         with self._in_loop("imitate") as access:
             assert teacher is not None
@@ -410,35 +290,10 @@ class SIGNRL(BaseAlgorithm):
 
     def dump_logs(self) -> None:
         """Write SB3's usual figures and the swarm's."""
-        if self._clock:
-            self._clock.record_episodes()
-        record, elapsed = self.logger.record, max(time.time_ns() - self.start_time, 1) / 1e9
-        if self.ep_info_buffer:
-            record("rollout/ep_rew_mean", safe_mean([info["r"] for info in self.ep_info_buffer]))
-            record("rollout/ep_len_mean", safe_mean([info["l"] for info in self.ep_info_buffer]))
-        if self.ep_success_buffer:
-            record("rollout/success_rate", safe_mean(self.ep_success_buffer))
-        if self._latest:
-            (search, trial, episodes, scouting), swarm = self._latest, self.search_state.main.swarm
-            scores, weights = search.scores(trial, episodes), trial.controllers.weights[: self.n_particles]
-            if self.selection == "champion":
-                record("swarm/champion_return", float(scores[CHAMPION]))
-                record("swarm/scouting", int(scouting))
-            scores = scores[: self.n_particles]
-            record("swarm/best_return", float(scores.max()))
-            record("swarm/mean_return", float(safe_mean(scores[np.isfinite(scores)])))
-            record("swarm/best_average_return", float(swarm.average_return.max()))
-            record("swarm/diversity", float(np.sqrt(weights.var(axis=0).mean())))
-            record("swarm/saturation", float(np.nansum(episodes.tallies[:, SATURATED]) / episodes.lengths.sum()))
-            record("swarm/episodes", len(trial.seeds) // len(trial.controllers.weights))
-        record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
-        record("time/iterations", self._n_updates, exclude="tensorboard")
-        record("time/time_elapsed", int(elapsed), exclude="tensorboard")
-        record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(step=self.num_timesteps)
+        write_logs(self, self._session)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "search_state", "_clock", "_latest", "_access"]
+        return [*super()._excluded_save_params(), "search_state", "_session", "_access"]
 
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""
@@ -480,15 +335,7 @@ class SIGNRL(BaseAlgorithm):
         return model
 
 
-_SLOW_CALLBACK = (
-    "The callback {} may need each real step, so SIGNRL is using its slowest back end. If it reads none of "
-    'new_obs, actions and rewards and does not change the env, pass backend="compiled" or "episodes".'
-)
 _POOR_FIT = (
     "The policy fits only {:.0%} of what `controller` does. Give it a larger `net_arch` or more `n_steps`. "
     "A controller that has memory cannot be copied by a policy that has none."
-)
-_UNCOMMON_STARTS = (
-    "This env gave different starts for equal seeds, so particles cannot be compared on the same episodes. SIGNRL "
-    "will score each on at least three unless `n_eval_episodes` is set. It learns faster if `reset` honours its seed."
 )

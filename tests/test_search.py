@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.controllers.tally import count_steps, empty_tallies
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search.contest import Contest
@@ -33,9 +33,9 @@ def test_gains_follow_the_ratios_of_the_deviations_but_not_their_level():
 
 def champion_after(rounds):
     """Each round gives the scores of a new leader, the challenger and the champion. Leaders are numbered from 1."""
-    contest = Contest.won_by(Controllers(*np.zeros((3, 1, 1))))
+    contest = Contest.won_by(Parameters(*np.zeros((3, 1, 1))))
     for number, scores in enumerate(rounds, 1):
-        played = Controllers(*np.full((3, 3, 1), float(number)))
+        played = Parameters(*np.full((3, 3, 1), float(number)))
         contest = contest.after(played, np.array(scores, float), age=100, margin=5.0)
     return contest.champion.weights.item()
 

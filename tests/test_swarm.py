@@ -1,12 +1,21 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
+from sb3_signrl.search.bests import pyswarms
+from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.swarm import COGNITIVE, SOCIAL, Swarm, uniform
 from tests.helpers import Target, weights
 
-PAPER = Swarm(inertia=0.9, cognitive=0.5, social=0.3, turbulence=0.0, blend_leader=False, rescore=False)
-DEFAULT = Swarm(inertia=0.15, cognitive=0.0, social=1.55, turbulence=0.3, blend_leader=True, rescore=True)
+
+def swarm_with(n_gains=0, **hyperparams):
+    return Swarm(Settings.of(vars(SIGNRL("MlpPolicy", Target(), **hyperparams))), n_gains)
+
+
+PAPER = swarm_with(**PAPER_HYPERPARAMS)
+DEFAULT = swarm_with(inertia=0.15, social=1.55, turbulence=0.3)
 
 
 def started(n, size):
@@ -32,6 +41,25 @@ def test_eq_7_to_9_on_a_small_case():
         np.testing.assert_allclose(state.position, x, atol=1e-6)
     np.testing.assert_allclose(state.average_return, [5 / 3, 3, 13 / 3])
     np.testing.assert_array_equal(state.best_return, [4, 5, 9])
+
+
+def test_eq_7_and_8_agree_with_pyswarms_on_equal_draws(monkeypatch):
+    operators, state = pyswarms().operators, started(30, 7)
+    for generation in range(1, 20):
+        following = PAPER.tell(state, -np.square(state.position - 1).sum(axis=1))
+        draws = iter([uniform(7, generation, stream, (30, 7)) for stream in (COGNITIVE, SOCIAL)])
+        monkeypatch.setattr(np.random, "uniform", lambda *_, draws=draws: next(draws))
+        theirs = SimpleNamespace(
+            position=state.position,
+            velocity=state.velocity,
+            pbest_pos=following.best_position,
+            best_pos=following.leader,
+            options={"w": 0.9, "c1": 0.5, "c2": 0.3},
+        )
+        theirs.velocity = operators.compute_velocity(theirs, None, lambda velocity, *_, **__: velocity)
+        np.testing.assert_array_equal(following.velocity, theirs.velocity)
+        np.testing.assert_array_equal(following.position, operators.compute_position(theirs, None, None))
+        state = following
 
 
 @pytest.mark.parametrize("swarm", [PAPER, DEFAULT])
@@ -62,7 +90,7 @@ def test_a_lead_is_measured_both_in_return_and_in_places():
 
 
 def test_cooling_narrows_the_turbulence_of_weights_and_gains_alike():
-    swarm, state = Swarm(0.0, 0.0, 0.0, 1.0, blend_leader=True, rescore=True, n_gains=2), started(6, 5)
+    swarm, state = swarm_with(2, inertia=0.0, social=0.0), started(6, 5)
     hot, cool = (swarm.tell(state, np.arange(6.0), heat).velocity for heat in (1.0, 0.25))
     assert hot.all()
     np.testing.assert_allclose(cool, hot / 4, rtol=1e-6)
@@ -77,7 +105,7 @@ def test_it_climbs_a_hill_and_leaves_old_states_alone():
 
 
 def test_rescoring_unseats_a_lucky_personal_best():
-    swarm = Swarm(0.5, 1.2, 1.2, 0.1, blend_leader=False, rescore=True)
+    swarm = swarm_with(inertia=0.5, cognitive=1.2, social=1.2, turbulence=0.1, blend_leader=False)
     state = swarm.tell(started(2, 3), np.array([100.0, 0.0]))
     assert len(swarm.ask(state)) == 4
     after = swarm.tell(state, np.array([1.0, 2.0, 0.0, 3.0]))

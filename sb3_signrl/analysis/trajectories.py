@@ -8,7 +8,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_signrl.controllers import encoding
-from sb3_signrl.loop.folding import NotLowerable, fold
+from sb3_signrl.controllers.base import NotLowerable
+from sb3_signrl.loop.folding import fold
 from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Unsuitable, describe
@@ -48,8 +49,8 @@ def _record_compiled(pilot: Pilot, env: gym.Env, seeds: np.ndarray) -> Trajector
     scene = describe(env)
     if scene.time_limit is None:
         raise Unsuitable("it has no time limit")
-    network, controller = fold(*lower(pilot.model), pilot.parts)
-    return CompiledBackend(scene, network, Rules(horizon=scene.time_limit)).trace(controller, seeds)
+    controller, parameters = fold(lower(pilot.model), pilot.parts)
+    return CompiledBackend(scene, controller, Rules(horizon=scene.time_limit)).trace(parameters, seeds)
 
 
 class _FirstSlot(gym.Env):
@@ -88,11 +89,16 @@ def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) 
         lanes = env.unwrapped.simulation.lanes
         return lanes.state[:, 0].copy(), flat, lanes.output[:, 0].copy(), lanes.reference[:, 0].copy()
 
-    signals, outcomes, rules = [], [], Rules()
+    signals = []
+    outcomes = []
+    rules = Rules()
     for k, seed in enumerate(seeds.tolist()):
         observation, _ = env.reset(seed=seed, options=None if starts is None else {"state": starts[k]})
         pilot.reset()
-        states, actions, disturbances, total = [seen(observation)], [], [], 0.0
+        states = [seen(observation)]
+        actions = []
+        disturbances = []
+        total = 0.0
         for _ in range(rules.max_steps):
             action = pilot(observation)
             actions.append(np.array(action).ravel())

@@ -5,43 +5,40 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
-from numba import types
 from numba.experimental import structref
 
-from sb3_signrl.controllers.forward import Architecture, forward
-from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.base import Controller, Frame, Parameters, step
+from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.tally import count_step, count_steps
 from signrl_envs.compiling.jit import jit
 
 
 @structref.register
-class _BundleType(types.StructRef):
+class _BundleType(numba.types.StructRef):
     pass
 
 
 class _Bundle(structref.StructRefProxy):
-    """Arguments handed to Numba once. Unpacking them on every call would cost more than the network does."""
+    """Arguments handed to Numba once. Unpacking them on every call would cost more than a network does."""
 
 
 structref.define_proxy(_Bundle, _BundleType, ["contents"])
 
 
 @jit
-def _bundle(
-    net: Architecture, c: Controllers, row: int, tally: np.ndarray, inputs: np.ndarray, action: np.ndarray
-) -> Any:
-    values = np.empty(net.sizes.sum(), np.float32)
-    return _Bundle((net, c.weights[row], c.mean[row], c.gain[row], tally, inputs, values, action))
+def _bundle(structure: Any, head: Head, frame: Frame, tally: np.ndarray) -> Any:
+    return _Bundle((structure, head, frame, tally))
 
 
 @functools.partial(jit, nogil=False)
 def _act(bundle: Any) -> bool:
-    net, weights, mean, gain, tally, inputs, values, action = bundle.contents
-    saturation = forward(net, weights, mean, gain, inputs, values, action)
+    structure, head, frame, tally = bundle.contents
+    saturation = step(structure, head, frame)
     if len(tally):
-        count_step(tally, inputs, saturation, 1.0)
-    return math.isfinite(inputs.sum() + action.sum())
+        count_step(tally, frame.observation, saturation, 1.0)
+    return math.isfinite(frame.observation.sum() + frame.action.sum())
 
 
 @functools.cache
@@ -51,25 +48,26 @@ def _entry_point(bundle_type: Any) -> Any:
 
 
 class Actor(NamedTuple):
-    """Write to `inputs` and call `act`, which fills `action` and says if both are finite."""
+    """Write to `observation` and call `act`, which fills `action`, updates `memory` and says if all is finite."""
 
-    inputs: np.ndarray
+    observation: np.ndarray
+    memory: np.ndarray
     action: np.ndarray
     act: Callable[[], bool]
 
 
-def make_actor(network: Network, controllers: Controllers, row: int, tally: np.ndarray | None = None) -> Actor:
-    """The actor reads the controller's arrays in place, and counts each step into `tally`."""
-    inputs, action = np.empty(network.n_inputs), np.empty(len(network.architecture.low))
-    if network.body is None:
-        counts = np.empty(0) if tally is None else tally
-        bundle = _bundle(network.architecture, controllers, row, counts, inputs, action)
-        return Actor(inputs, action, functools.partial(_entry_point(bundle._numba_type_), bundle))
+def make_actor(controller: Controller, parameters: Parameters, row: int, tally: np.ndarray | None = None) -> Actor:
+    """At the start of an episode. It reads the parameters in place, and counts each step into `tally`."""
+    frame = controller.frame(parameters, row)
+    observation, memory, action = frame.observation, frame.memory, frame.action
+    if not controller.python_only:
+        bundle = _bundle(controller.structure, controller.head, frame, np.empty(0) if tally is None else tally)
+        return Actor(observation, memory, action, functools.partial(_entry_point(bundle._numba_type_), bundle))
 
     def act() -> bool:
-        action[None], saturation = network.act(controllers, inputs[None], np.array([row]))
+        action[None], saturation = controller.act(parameters, observation[None], memory[None], np.array([row]))
         if tally is not None:
-            count_steps(tally[None], np.zeros(1, np.int64), inputs[None], saturation)
-        return math.isfinite(inputs.sum() + action.sum())
+            count_steps(tally[None], np.zeros(1, np.int64), observation[None], saturation)
+        return math.isfinite(observation.sum() + action.sum())
 
-    return Actor(inputs, action, act)
+    return Actor(observation, memory, action, act)

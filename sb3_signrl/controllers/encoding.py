@@ -9,8 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_signrl.controllers.forward import CHOOSE, SQUASH, THRESHOLD
-
 SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -52,36 +50,6 @@ def measured_inputs(space: spaces.Space) -> np.ndarray:
     """Which inputs have units of their own, and so need normalising. Pixels and choices do not."""
     flags = [[isinstance(p, spaces.Box) and not is_image_space(p)] * spaces.flatdim(p) for _, p, _ in parts(space)]
     return np.concatenate(flags)
-
-
-def action_head(space: Any) -> tuple[int, np.ndarray, np.ndarray, int]:
-    """The kind of action map, the lowest and highest value of each action, and the outputs needed."""
-    if isinstance(space, spaces.Box):
-        low, high = _float_bounds(space)
-        # Many envs spell "unbounded" as the largest float32.
-        if not (np.abs([low, high]) < 1e30).all():
-            raise ValueError(
-                f"`env` has unbounded actions, {space}. SIGNRL scales its output to the bounds, so give finite ones."
-            )
-        return SQUASH, low, high, len(low)
-    if isinstance(space, spaces.MultiBinary):
-        size = spaces.flatdim(space)
-        return THRESHOLD, np.zeros(size), np.ones(size), size
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        raise ValueError(f"`env` has the actions {space}. Use Box, Discrete, MultiDiscrete or MultiBinary.")
-    counts = choice_counts(space)
-    low = np.ravel(space.start).astype(float)
-    return CHOOSE, low, low + counts - 1, int(counts.sum())
-
-
-def _float_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """Flat float64 bounds. A 64-bit integer may round outwards, so such a bound is moved back in."""
-    low = space.low.astype(float).ravel()
-    high = space.high.astype(float).ravel()
-    # Python compares a float with an integer exactly, and NumPy does not.
-    too_low = low.astype(object) < space.low.astype(object).ravel()
-    too_high = high.astype(object) > space.high.astype(object).ravel()
-    return np.where(too_low, np.nextafter(low, np.inf), low), np.where(too_high, np.nextafter(high, -np.inf), high)
 
 
 def decoder(space: Any) -> Callable[[np.ndarray], Any]:

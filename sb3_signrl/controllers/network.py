@@ -1,119 +1,159 @@
-"""The description of a controller that back ends, `predict`, analysis and export all share."""
+"""A feed-forward network. Its weights are in torch's order: for each layer, the [output][input] matrix, then biases."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from gymnasium import spaces
 
-from sb3_signrl.controllers.forward import Architecture, forward, to_action
-from sb3_signrl.controllers.simd import store
-from signrl_envs.compiling.jit import LANES, jit
+from sb3_signrl.controllers.base import Controller, Frame, Tensor, law
+from sb3_signrl.controllers.heads import CHOOSE, Head, to_action
+from sb3_signrl.controllers.simd import clamp, if_greater, inline, load, single, store, tanh
+from signrl_envs.compiling.jit import jit
 
-
-class Controllers(NamedTuple):
-    """A row for each controller. Its inputs are (observation - mean) * gain."""
-
-    weights: np.ndarray  # float32
-    mean: np.ndarray  # float64
-    gain: np.ndarray  # float64
-
-    def take(self, rows: np.ndarray | list[int]) -> Controllers:
-        return Controllers(self.weights[rows], self.mean[rows], self.gain[rows])
-
-    def put(self, row: int, one: Controllers) -> None:
-        self.weights[row], self.mean[row], self.gain[row] = one.weights[0], one.mean[0], one.gain[0]
+type Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Network:
-    """
-    What a set of controllers have in common.
+class Layers(NamedTuple):
+    sizes: np.ndarray  # Inputs, hidden layers, outputs.
+    relu: bool  # Otherwise tanh.
+    input_limit: float = math.inf  # Normalised inputs are clipped to this, as under VecNormalize.
 
-    :param body: For layers that have no compiled form: maps weights and normalised inputs to outputs.
-    """
 
-    observation_space: spaces.Space
-    action_space: spaces.Space
-    architecture: Architecture
-    body: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+class Spread(NamedTuple):
+    """A factor for a layer's matrix, and one for its biases."""
 
-    @property
-    def n_inputs(self) -> int:
-        return int(self.architecture.sizes[0])
+    matrix: float
+    biases: float
+
+
+# The standard deviations of a wide start: see `_units`.
+FIRST_LAYER = Spread(matrix=3.9, biases=5.0)
+HIDDEN_LAYER = Spread(matrix=0.5, biases=0.5)
+LAST_LAYER = Spread(matrix=0.62, biases=0.63)
+
+FIRST_SCALE_RATES = Spread(matrix=0.28, biases=0.11)
+SCALE_RATES = Spread(matrix=0.23, biases=0.2)
+CHOICE_RATE = 0.2  # Scale matters little where only the largest output counts, and searching it adds noise.
+
+
+class Network(Controller):
+    structure: Layers
+    template = "network.c.jinja"
+
+    @functools.cached_property
+    def n_scratch(self) -> int:
+        return int(self.structure.sizes.sum())
 
     def layers(self, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each layer's [output][input] matrix and biases, as views of one controller's weights."""
+        """Each layer's matrix and biases, as views of one row of weights."""
         layers = []
-        for n_in, n_out in itertools.pairwise(self.architecture.sizes):
+        for n_in, n_out in itertools.pairwise(self.structure.sizes):
             matrix, biases, weights = np.split(weights, [n_in * n_out, (n_in + 1) * n_out])
             layers.append((matrix.reshape(n_out, n_in), biases))
         return layers
 
-    def act(
-        self, controllers: Controllers, inputs: np.ndarray, which: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """
-        The flat float64 action for each row of encoded observations, and the share of it that is saturated.
+    def tensors(self, glorot: bool) -> list[Tensor]:
+        shapes = [(n_out, n_in) for n_in, n_out in itertools.pairwise(self.structure.sizes.tolist())]
+        return [tensor for k in range(len(shapes)) for tensor in self._layer_tensors(shapes, k, glorot)]
 
-        :param which: The controller for each row. The first by default.
-        """
-        inputs = np.ascontiguousarray(inputs, dtype=float)
-        if inputs.shape[1:] != (self.n_inputs,):
-            raise ValueError(f"`inputs` has shape {inputs.shape}. Give rows of {self.n_inputs} values.")
-        actions, saturation = np.empty((len(inputs), len(self.architecture.low))), np.empty(len(inputs))
-        if self.body is None and which is None and len(inputs) >= LANES // 4:
-            _act_in_packs(self.architecture, controllers, inputs, actions, saturation)
-            return actions, saturation
-        which = np.zeros(len(inputs), np.int64) if which is None else which
-        if self.body is None:
-            _act_in_turn(self.architecture, controllers, which, inputs, actions, saturation)
-            return actions, saturation
-        outputs = np.empty((len(inputs), self.architecture.sizes[-1]), np.float32)
-        for c in np.unique(which):
-            rows = which == c
-            outputs[rows] = self.body(
-                controllers.weights[c], (inputs[rows] - controllers.mean[c]) * controllers.gain[c]
-            )
-        _to_actions(self.architecture, outputs, actions, saturation)
-        return actions, saturation
+    def _layer_tensors(self, shapes: list[Any], k: int, glorot: bool) -> Iterator[Tensor]:
+        units = Spread(_glorot(shapes[k]), _glorot(shapes[k])) if glorot else _units(shapes, k)
+        rates = FIRST_SCALE_RATES if k == 0 else SCALE_RATES
+        slowing = CHOICE_RATE if self.head.kind == CHOOSE else 1.0
+        yield Tensor(np.zeros(math.prod(shapes[k]), np.float32), units.matrix, rates.matrix * slowing, is_matrix=True)
+        yield Tensor(np.zeros(shapes[k][0], np.float32), units.biases, rates.biases * slowing, is_matrix=False)
+
+    def graph(self, g: Any, weights: np.ndarray, inputs: Any) -> Any:
+        x = inputs
+        if self.structure.input_limit < math.inf:
+            x = g.clamp(x, -self.structure.input_limit, self.structure.input_limit)
+        for k, (matrix, biases) in enumerate(self.layers(weights)):
+            if k:
+                x = g("Relu" if self.structure.relu else "Tanh", x)
+            x = g("Gemm", x, matrix, biases, transB=1)
+        return x
+
+    def centre(self, weights: np.ndarray) -> None:
+        biases = weights[:, -self.structure.sizes[-1] :]
+        biases += biases - _outputs_at_rest(self.structure, weights)
+
+    def uncentre(self, weights: np.ndarray) -> None:
+        weights[:, -self.structure.sizes[-1] :] = _outputs_at_rest(self.structure, weights)
+
+    def input_weights(self, weights: np.ndarray) -> np.ndarray:
+        return self.layers(weights)[0][0]
+
+    def with_input_limit(self, limit: float) -> Self:
+        limit = min(limit, self.structure.input_limit)
+        return dataclasses.replace(self, structure=self.structure._replace(input_limit=limit))
+
+
+def _glorot(shape: Shape) -> float:
+    size = math.prod(shape)
+    return math.sqrt(2 / (size / shape[0] + size / shape[1]))
+
+
+def _units(shapes: list[Shape], k: int) -> Spread:
+    """
+    With few inputs, a swarm can afford to search sharply bent functions. With many, it does better among
+    nearly linear ones: small first weights, which the last layer makes up for.
+    """
+    n_inputs = math.prod(shapes[0][1:])
+    straightness = min(max(n_inputs, 2), 16)
+    glorot = _glorot(shapes[k])
+    if k == 0:
+        return Spread(*(factor / (straightness * math.sqrt(n_inputs)) for factor in FIRST_LAYER))
+    if k == len(shapes) - 1:
+        return Spread(LAST_LAYER.matrix * math.sqrt(straightness) * glorot, LAST_LAYER.biases * glorot)
+    return Spread(*(factor * glorot for factor in HIDDEN_LAYER))
+
+
+@inline
+def load_inputs(frame: Frame, limit: float) -> None:
+    """Put the normalised observation at the start of the scratch memory."""
+    for i in range(len(frame.observation)):
+        # In float64 up to here: float32 cannot tell 1e5 + 0.003 from 1e5.
+        value = single((load(frame.observation, i) - load(frame.mean, i)) * load(frame.input_scale, i))
+        store(frame.scratch, i, clamp(value, -np.float32(limit), np.float32(limit)))
+
+
+@inline
+def run_layers(layers: Layers, weights: np.ndarray, values: np.ndarray) -> int:
+    """Fill `values`, which begins with the inputs, layer by layer. Returns where the outputs begin."""
+    sizes = layers.sizes
+    source = matrix = 0
+    for layer in range(1, len(sizes)):
+        n_in, n_out = sizes[layer - 1], sizes[layer]
+        for j in range(n_out):
+            row = matrix + j * n_in
+            total = load(weights, row) * load(values, source) + load(weights, matrix + n_in * n_out + j)
+            for i in range(1, n_in):
+                total = total + load(weights, row + i) * load(values, source + i)
+            if layer < len(sizes) - 1:
+                total = if_greater(np.float32(0), total, 0.0, total) if layers.relu else tanh(total)
+            store(values, source + n_in + j, total)
+        source += n_in
+        matrix += (n_in + 1) * n_out
+    return source
+
+
+@law(Layers)
+def _step(structure: Layers, head: Head, frame: Frame) -> Any:
+    load_inputs(frame, structure.input_limit)
+    return to_action(head, frame.scratch, run_layers(structure, frame.weights, frame.scratch), frame.action)
 
 
 @jit
-def _act_in_turn(
-    net: Architecture,
-    c: Controllers,
-    which: np.ndarray,
-    inputs: np.ndarray,
-    actions: np.ndarray,
-    saturation: np.ndarray,
-) -> None:
-    values = np.empty(net.sizes.sum(), np.float32)
-    for row, k in enumerate(which):
-        saturation[row] = forward(net, c.weights[k], c.mean[k], c.gain[k], inputs[row], values, actions[row])
-
-
-@jit
-def _act_in_packs(
-    net: Architecture, c: Controllers, inputs: np.ndarray, actions: np.ndarray, saturation: np.ndarray
-) -> None:
-    values, share = np.empty((net.sizes.sum(), LANES), np.float32), np.empty((1, LANES))
-    observation, action = np.zeros((inputs.shape[1], LANES)), np.empty((actions.shape[1], LANES))
-    for first in range(0, len(inputs), LANES):
-        lanes = range(min(LANES, len(inputs) - first))
-        for k in lanes:
-            for i in range(len(observation)):
-                observation[i, k] = inputs[first + k, i]
-        store(share, 0, forward(net, c.weights[0], c.mean[0], c.gain[0], observation, values, action))
-        for k in lanes:
-            saturation[first + k] = share[0, k]
-            for i in range(len(action)):
-                actions[first + k, i] = action[i, k]
-
-
-@jit
-def _to_actions(net: Architecture, outputs: np.ndarray, actions: np.ndarray, saturation: np.ndarray) -> None:
-    for row in range(len(outputs)):
-        saturation[row] = to_action(net, outputs[row], 0, actions[row])
+def _outputs_at_rest(layers: Layers, weights: np.ndarray) -> np.ndarray:
+    """For inputs of zero, and each row of weights."""
+    values = np.zeros(layers.sizes.sum(), np.float32)
+    outputs = np.empty((len(weights), layers.sizes[-1]), np.float32)
+    for k in range(len(weights)):
+        first = run_layers(layers, weights[k], values)
+        for j in range(outputs.shape[1]):
+            outputs[k, j] = values[first + j]
+    return outputs

@@ -5,15 +5,26 @@ Arithmetic that is written once and runs on one value or on a pack of `LANES` va
 here accepts either. Packs are explicit because LLVM unrolls so short a loop instead of vectorising it.
 """
 
+import functools
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from signrl_envs.compiling import jit
 from signrl_envs.compiling.jit import LANES
+
+OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "_nrt": False}
+inline: Any = functools.partial(jit.inline, **OPTIONS)
+
+# A minimax fit of tanh(x) / x as a ratio of polynomials in x * x, highest power first. Error below 1e-6.
+_NUMERATOR = tuple(np.array([1.199357e-05, 0.00300215935, 0.129729289, 1.0], np.float32))
+_DENOMINATOR = tuple(np.array([2.64295439e-07, 0.000245963335, 0.0240236741, 0.46306215, 1.0], np.float32))
+_TANH_LIMIT = np.float32(7.5)
 
 
 class Pack(types.Type):
@@ -110,7 +121,8 @@ def _precision(dtype: Any) -> Any:
     return convert
 
 
-single, double = _precision(types.float32), _precision(types.float64)
+single = _precision(types.float32)
+double = _precision(types.float64)
 
 
 @intrinsic
@@ -124,3 +136,30 @@ def lane_sum(typing_context: Any, pack: Any) -> Any:
         return builder.call(reduce, [number(0), args[0]], fastmath=("reassoc",))
 
     return types.float64(pack), generate
+
+
+@inline
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    x = if_greater(x, high, high, x)
+    return if_greater(low, x, low, x)
+
+
+@inline
+def tanh(x: Any) -> Any:
+    x = clamp(x, -_TANH_LIMIT, _TANH_LIMIT)
+    q = x * x
+    p = _NUMERATOR
+    d = _DENOMINATOR
+    return x * (((p[0] * q + p[1]) * q + p[2]) * q + p[3]) / ((((d[0] * q + d[1]) * q + d[2]) * q + d[3]) * q + d[4])
+
+
+@inline
+def to_lane(row: np.ndarray, field: np.ndarray, lane: int) -> None:
+    for i in range(len(field)):
+        field[i, lane] = row[i]
+
+
+@inline
+def from_lane(field: np.ndarray, lane: int, row: np.ndarray) -> None:
+    for i in range(len(field)):
+        row[i] = field[i, lane]

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.forward import inline
-from sb3_signrl.controllers.simd import double, if_greater, load, store
+from sb3_signrl.controllers.simd import double, if_greater, inline, load, store
 from signrl_envs.compiling.jit import jit
 
 # A tally is a row of: steps, saturation, the first observation, and the sums of the deviations
 # from it and of their squares. Deviations keep their digits where an observation is far from zero.
-STEPS, SATURATED, FIRST = 0, 1, 2
+STEPS, SATURATED, FIRST = range(3)
 
 
 class Moments(NamedTuple):
@@ -30,7 +29,8 @@ def first_observations(tallies: np.ndarray) -> np.ndarray:
 
 @inline
 def count_step(tally: np.ndarray, observation: np.ndarray, saturation: Any, alive: Any) -> None:
-    steps, n = load(tally, STEPS), len(observation)
+    steps = load(tally, STEPS)
+    n = len(observation)
     for i in range(n):
         value = load(observation, i)
         first = if_greater(steps, 0.0, load(tally, FIRST + i), value)
@@ -52,10 +52,14 @@ def count_steps(tallies: np.ndarray, episodes: np.ndarray, observations: np.ndar
 def _pool(
     n: float, mean: np.ndarray, variance: np.ndarray, tallies: np.ndarray, returns: np.ndarray, reach: np.ndarray
 ) -> float:
-    size, centre = len(mean), mean.copy()
-    offset, own = np.empty(size), np.empty(size)
+    size = len(mean)
+    centre = mean.copy()
+    offset = np.empty(size)  # From `centre` to an episode's mean.
+    own = np.empty(size)  # An episode's variance.
     for k in range(len(tallies)):
-        steps, check, excess = tallies[k, STEPS], returns[k], math.inf
+        steps = tallies[k, STEPS]
+        check = returns[k]
+        excess = math.inf
         for i in range(size):
             drift = tallies[k, FIRST + size + i] / steps
             offset[i] = tallies[k, FIRST + i] - centre[i] + drift
@@ -67,7 +71,8 @@ def _pool(
             continue
         shrink = 1 / excess if 1 < excess < math.inf else 1.0
         n += steps
-        share, root = steps / n, math.sqrt(shrink)
+        share = steps / n
+        root = math.sqrt(shrink)
         for i in range(size):
             gap = centre[i] - mean[i] + root * offset[i]
             mean[i] += share * gap

@@ -1,5 +1,6 @@
 """A controller as a C header and source file."""
 
+import inspect
 import re
 import textwrap
 from typing import Any
@@ -7,11 +8,26 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from sb3_signrl.controllers.forward import CHOOSE, CLIP, SQUASH, THRESHOLD
+from sb3_signrl.controllers.heads import CHOOSE, CLIP, SQUASH, THRESHOLD
 from sb3_signrl.export.description import Description
-from signrl_envs.simulation.integrals import SATURATION
+from sb3_signrl.export.symbols import Symbol
+from signrl_envs.simulation import integrals
 
 _TEST_VECTORS = 4
+_HEADS = {SQUASH: "squash", CLIP: "clip", CHOOSE: "choose", THRESHOLD: "threshold"}
+_OPERATORS = {
+    "Add": "({} + {})",
+    "Sub": "({} - {})",
+    "Mul": "{} * {}",
+    "Neg": "-({})",
+    "Abs": "fabsf({})",
+    "Equal": "({} == {})",
+    "Greater": "({} > {})",
+    "GreaterOrEqual": "({} >= {})",
+    "LessOrEqual": "({} <= {})",
+    "And": "({} && {})",
+    "Not": "!{}",
+}
 # A header of one of these names, in the include path, would hide the system's.
 _HEADERS = {
     "C": """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg
@@ -54,24 +70,23 @@ def _fault(prefix: str) -> str | None:
 
 def render(description: Description, prefix: str) -> dict[str, bytes]:
     """The files by name."""
-    net, n_integrals = description.network.architecture, len(description.integral_limits)
+    controller = description.controller
+    n_integrals = len(description.integral_limits)
     mean, mean_rest = description.split_mean()
     test_inputs, test_actions = _test_vectors(description)
     values = {
         **vars(description),
-        **net._asdict(),
+        **controller.head._asdict(),
         "prefix": prefix,
         "PREFIX": prefix.upper(),
-        "head": {SQUASH: "squash", CLIP: "clip", CHOOSE: "choose", THRESHOLD: "threshold"}[net.head],
-        "continuous": net.head in (SQUASH, CLIP),
-        "input_limit": net.input_limit if net.input_limit < 1e38 else None,
-        "layers": list(description.layers()),
+        "head": _HEADS[controller.head.kind],
+        "continuous": controller.head.kind in (SQUASH, CLIP),
+        "weights": description.parameters.weights[0],
         "mean": mean,
         "mean_rest": mean_rest,
-        "gain": description.controller.gain,
         "n_integrals": n_integrals,
-        "n_measured": net.sizes[0] - n_integrals,
-        "unsaturated": 1 - SATURATION,
+        "n_measured": controller.n_inputs - n_integrals,
+        "integrals": integrals,
         "test_inputs": test_inputs,
         "test_actions": test_actions,
     }
@@ -81,18 +96,28 @@ def render(description: Description, prefix: str) -> dict[str, bytes]:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"text": _text, "number": _number, "array": _array}
+    templates.filters |= {"text": _text, "number": _number, "array": _array, "formula": _formula}
     return {f"{prefix}.{kind}": templates.get_template(f"policy.{kind}.jinja").render(values).encode() for kind in "hc"}
 
 
 def _test_vectors(description: Description) -> tuple[np.ndarray, np.ndarray]:
     """Inputs at several distances from the mean, so that some are likely not to saturate."""
-    _, mean, gain = description.controller
+    _, mean, scale = description.parameters
     draws = (
         np.random.default_rng(0).normal(size=(_TEST_VECTORS, mean.size)) * np.geomspace(0.01, 1, _TEST_VECTORS)[:, None]
     )
-    inputs = (mean + draws / np.where(gain > 0, gain, 1.0)).astype(np.float32)
-    return inputs, description.network.act(description.controller, inputs)[0]
+    inputs = (mean + draws / np.where(scale > 0, scale, 1.0)).astype(np.float32)
+    return inputs, description.controller.act(description.parameters, inputs)[0]
+
+
+def _formula(function: Any) -> str:
+    """A Python function's result as a C expression of its arguments."""
+
+    def write(operation: str, *operands: Any) -> Symbol:
+        texts = [x.text if isinstance(x, Symbol) else f"{x!r}f" for x in operands]
+        return Symbol(_OPERATORS[operation].format(*texts), write)
+
+    return function(*(Symbol(name, write) for name in inspect.signature(function).parameters)).text
 
 
 def _text(value: Any) -> str:

@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import rollout
 from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.forward import SQUASH
-from sb3_signrl.controllers.network import Controllers, Network
-from sb3_signrl.loop.folding import NotLowerable, fold
+from sb3_signrl.controllers.base import Controller, NotLowerable, Parameters
+from sb3_signrl.controllers.heads import SQUASH
+from sb3_signrl.loop.folding import fold
 from sb3_signrl.loop.parts import Repeat, Stack, Unknown
 from sb3_signrl.loop.record import Loop, n_repeats, refusal
 from sb3_signrl.trained.loops import loop_of, parts_to_apply
@@ -24,8 +24,8 @@ _REMEDY = "Make it part of the plant, or do its work in your firmware."
 
 @dataclass(frozen=True)
 class Description:
-    network: Network
-    controller: Controllers
+    controller: Controller
+    parameters: Parameters
     env_name: str
     input_names: list[str]
     dt: float | None
@@ -35,14 +35,14 @@ class Description:
     @classmethod
     def of(cls, model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Description:
         try:
-            network, controller = lower(model)
-            if network.architecture.head == SQUASH and np.dtype(network.action_space.dtype).kind != "f":
+            policy = lower(model)
+            if policy.controller.head.kind == SQUASH and np.dtype(model.action_space.dtype).kind != "f":
                 raise NotLowerable("a Box of integer actions")
         except NotLowerable as what:
             raise ValueError(
                 f"Export does not cover {what}. It covers SIGNRL's policies and A2C's MlpPolicy, with Tanh or ReLU."
             ) from None
-        if not all(np.isfinite(array).all() for array in controller):
+        if not all(np.isfinite(array).all() for array in policy.parameters):
             raise ValueError("The model's weights hold NaN or infinity. Export a checkpoint from before it diverged.")
         loop = _loop(model, env, vec_normalize)
         for part in loop.parts:
@@ -54,33 +54,32 @@ class Description:
                     "policy, and one exported step cannot do both. Train with a longer `dt` in place of the wrapper."
                 )
         try:
-            network, controller = fold(network, controller, [p for p in loop.parts if not isinstance(p, Repeat)])
+            controller, parameters = fold(policy, [part for part in loop.parts if not isinstance(part, Repeat)])
         except NotLowerable as what:
             raise ValueError(f"Export does not cover {what}. Train without that wrapper.") from None
-        if len(loop.inputs) != network.n_inputs:  # No plant, or a part that reshapes its observation is left out.
+        if len(loop.inputs) != controller.n_inputs:  # No plant, or a part that reshapes its observation is left out.
             if loop.inputs and env is not None and not loop_of(model, vec_normalize).inputs:
                 raise ValueError(
-                    f"`env` has {len(loop.inputs)} observations and the model {network.n_inputs}. "
+                    f"`env` has {len(loop.inputs)} observations and the model {controller.n_inputs}. "
                     "Give the env it trained on."
                 )
-            loop = dataclasses.replace(loop, inputs=list(_input_names(network.observation_space)), integral_limits=[])
+            loop = dataclasses.replace(
+                loop, inputs=list(_input_names(controller.observation_space)), integral_limits=[]
+            )
         return cls(
-            network,
             controller,
+            parameters,
             loop.env or "an unnamed env",
             loop.inputs,
             loop.dt and loop.dt * n_repeats(loop.parts),
             loop.integral_limits,
-            np.array(loop.directions or np.zeros((len(loop.integral_limits), len(network.architecture.low)))),
+            np.array(loop.directions or np.zeros((len(loop.integral_limits), controller.n_actions))),
         )
-
-    def layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return self.network.layers(self.controller.weights[0])
 
     def split_mean(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean as two float32 terms. Subtracting them in turn keeps the digits of an input far from zero."""
-        coarse = self.controller.mean[0].astype(np.float32)
-        return coarse, (self.controller.mean[0] - coarse).astype(np.float32)
+        coarse = self.parameters.mean[0].astype(np.float32)
+        return coarse, (self.parameters.mean[0] - coarse).astype(np.float32)
 
 
 def _loop(model: Any, env: gym.Env | None, vec_normalize: VecNormalize | None) -> Loop:

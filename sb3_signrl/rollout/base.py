@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.controllers.tally import STEPS
 
 
@@ -82,7 +82,7 @@ class Backend(ABC):
     name: str
 
     @abstractmethod
-    def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
+    def run(self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         """Play episode k with controller which[k], from `reset(seed=seeds[k])`."""
 
     def close(self) -> None:  # noqa: B027
@@ -91,5 +91,5 @@ class Backend(ABC):
     def commit(self, episodes: Episodes) -> None:  # noqa: B027
         """Called once the swarm has accepted these episodes."""
 
-    def confirm(self, controller: Controllers) -> None:  # noqa: B027
+    def confirm(self, parameters: Parameters) -> None:  # noqa: B027
         """Called with the result of training. Raises if its episodes here are not those of the env itself."""

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from sb3_signrl.checks import check_memory
-from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.base import Controller, Frame, Parameters
 from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.rollout import kernel
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, Trajectories
@@ -25,9 +25,9 @@ _NO_TRACE = np.empty((0, 0, 0))
 class CompiledBackend(Backend):
     name = "compiled"
 
-    def __init__(self, scene: Scene, network: Network, rules: Rules, n_threads: int = 1) -> None:
+    def __init__(self, scene: Scene, controller: Controller, rules: Rules, n_threads: int = 1) -> None:
         self.scene = scene
-        self.network = network
+        self.controller = controller
         self.rules = rules
         self.n_threads = n_threads
         self.pool = ThreadPoolExecutor()
@@ -36,8 +36,7 @@ class CompiledBackend(Backend):
         self._stop = np.zeros(1, np.int64)
         if not is_built_in(scene.plant):
             verify_once(self._simulations[0])
-        sizes = network.architecture.sizes
-        self._n_weights = int((sizes[:-1] + 1) @ sizes[1:])
+        self._n_weights = sum(tensor.origin.size for tensor in controller.tensors(glorot=False))
         self._blocks = [self._block(self._simulations[0])]
         # A user's plant may cost far more per step than its controller does.
         self._work = self.n_steps * max(self._n_weights, 100 if is_built_in(scene.plant) else 500)
@@ -49,15 +48,16 @@ class CompiledBackend(Backend):
             self._timer.start()
 
     def run(
-        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, trace: np.ndarray = _NO_TRACE
+        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, trace: np.ndarray = _NO_TRACE
     ) -> Episodes:
         n = len(seeds)
-        sums, tallies = np.empty((n, 2)), empty_tallies(n, self.network.n_inputs)
-        net, events, gamma = self.network.architecture, self.scene.events, float(self.rules.gamma)
+        sums = np.empty((n, 3))
+        tallies = empty_tallies(n, parameters.mean.shape[1])
+        controller = (self.controller.structure, self.controller.head, parameters)
 
         def play(block: kernel.Block, part: slice) -> int:
-            jobs = (which[part], seeds[part], events, self.n_steps, gamma)
-            return kernel.play(block, net, controllers, *jobs, sums[part], tallies[part], trace[part])
+            jobs = (which[part], seeds[part], self.scene.events, self.n_steps, float(self.rules.gamma))
+            return kernel.play(block, *controller, *jobs, sums[part], tallies[part], trace[part])
 
         n_packs = -(-n // LANES)
         n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
@@ -76,7 +76,7 @@ class CompiledBackend(Backend):
             raise Stop
         if status == kernel.CUT and self.n_steps != self.scene.time_limit:
             self.rules.check_cut()
-        return Episodes(sums[:, 0], sums[:, 1], tallies)
+        return Episodes(sums[:, kernel.RETURN], sums[:, kernel.TOTAL], tallies)
 
     def close(self) -> None:
         self._stop[0] = 1
@@ -84,14 +84,14 @@ class CompiledBackend(Backend):
         if self._timer:
             self._timer.cancel()
 
-    def trace(self, controller: Controllers, seeds: np.ndarray) -> Trajectories:
+    def trace(self, parameters: Parameters, seeds: np.ndarray) -> Trajectories:
         """Play episodes with one controller, and keep every signal."""
         n = self.scene.plant.sizes
-        ends = np.cumsum([n.states, self.network.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
+        ends = np.cumsum([n.states, self.controller.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
         n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
         check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
         rows = np.empty((len(seeds), self.n_steps + 1, ends[-1] + 2))
-        episodes = self.run(controller, np.zeros(len(seeds), np.int64), seeds, rows)
+        episodes = self.run(parameters, np.zeros(len(seeds), np.int64), seeds, rows)
         lengths = episodes.lengths.astype(int)
         alive, failed = rows[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
         steps = np.arange(rows.shape[1])
@@ -101,24 +101,37 @@ class CompiledBackend(Backend):
         inputs = actions[:, :-1], disturbances[:, :-1]
         return Trajectories(states, observations, *inputs, episodes.totals, lengths, alive, failed, outputs, references)
 
-    def confirm(self, controller: Controllers) -> None:
+    def confirm(self, parameters: Parameters) -> None:
         if is_built_in(self.scene.plant):
             return
         self._stop = np.zeros(1, np.int64)  # The time limit is not for this.
         self._blocks = [self._block(self._simulations[0])]
-        played = self.trace(controller, np.arange(_REPLAYS))
+        played = self.trace(parameters, np.arange(_REPLAYS))
         for seed, length in enumerate(played.lengths):
             inputs = zip(played.actions[seed, :length], played.disturbances[seed, :length], strict=True)
             replay(self._simulations[0], seed, inputs)
 
     def _block(self, simulation: Simulation) -> kernel.Block:
-        lanes, n_inputs = simulation.lanes, self.network.n_inputs
+        lanes = simulation.lanes
+        n_inputs = self.controller.n_inputs
+
+        def packs(n_rows: int, dtype: type = float) -> np.ndarray:
+            return aligned_zeros((n_rows, LANES), dtype)
+
+        frame = Frame(
+            weights=packs(self._n_weights, np.float32),
+            mean=packs(n_inputs),
+            input_scale=packs(n_inputs),
+            observation=lanes.observation,
+            memory=packs(self.controller.n_memory),
+            scratch=packs(self.controller.n_scratch, np.float32),
+            action=lanes.action,
+        )
         return kernel.Block(
             code=simulation.code.address,
             record=simulation.address,
             seed=lanes.seed,
-            observation=lanes.observation,
-            action=lanes.action,
+            frame=frame,
             disturbance=lanes.disturbance,
             state=lanes.state,
             output=lanes.output,
@@ -127,12 +140,8 @@ class CompiledBackend(Backend):
             step=lanes.step[None],
             alive=lanes.alive[None],
             failed=lanes.failed,
-            running=aligned_zeros((1, LANES), float),
-            weights=aligned_zeros((self._n_weights, LANES), np.float32),
-            mean=aligned_zeros((n_inputs, LANES), float),
-            gain=aligned_zeros((n_inputs, LANES), float),
-            values=aligned_zeros((int(self.network.architecture.sizes.sum()), LANES), np.float32),
-            tally=aligned_zeros((empty_tallies(0, n_inputs).shape[1], LANES), float),
+            running=packs(1),
+            tally=packs(empty_tallies(0, n_inputs).shape[1]),
             stop=self._stop,
-            sums=aligned_zeros((3, LANES), float),
+            sums=packs(3),
         )

@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.actor import Actor, make_actor
-from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.loop.describing import describe_env
 from sb3_signrl.loop.layers import normalizers, walk
@@ -74,11 +74,11 @@ class Host:
         for wrapper in normalizers(self.env):
             self._undo.enter_context(held(wrapper))
 
-    def prepare(self, network: Network, rules: Rules, queue: Queue | None = None) -> None:
-        self.network = network
+    def prepare(self, controller: Controller, rules: Rules, queue: Queue | None = None) -> None:
+        self.controller = controller
         self.rules = rules
         self.queue = queue
-        space = network.action_space
+        space = controller.action_space
         # Looking a choice up is quicker than converting it.
         self._choices = {}
         if isinstance(space, gym.spaces.Discrete):
@@ -86,18 +86,21 @@ class Host:
             self._choices = {float(value): value for value in values.astype(space.dtype)}
 
     def run(
-        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, shared: bool = False
+        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, shared: bool = False
     ) -> tuple[list[int], Episodes] | None:
         """
         Play these episodes, or if `shared` those that the queue hands out.
 
         Returns their places and results, or None if the time ran out or they were called off.
         """
-        sums, tallies = np.empty((len(seeds), 2)), empty_tallies(len(seeds), self.network.n_inputs)
-        shell, played, infos = Shell(self.env), [], []
+        sums = np.empty((len(seeds), 2))
+        tallies = empty_tallies(len(seeds), parameters.mean.shape[1])
+        shell = Shell(self.env)
+        played = []
+        infos = []
         with _global_generators_restored(), contextlib.suppress(Stop):
             for k in self.queue.draw(len(seeds)) if self.queue and shared else range(len(seeds)):
-                actor = make_actor(self.network, controllers, int(which[k]), tallies[k])
+                actor = make_actor(self.controller, parameters, int(which[k]), tallies[k])
                 rewards, info = self._play(shell, actor, int(seeds[k]))
                 sums[k] = _returns(rewards, self.rules.gamma)
                 played.append(k)
@@ -112,13 +115,17 @@ class Host:
         observation, _ = self.env.reset(seed=seed)
 
         # This loop is all that SIGNRL adds to the simulator's own time, so it uses only local names.
-        space, step, choices = self.network.observation_space, shell.core.step, self._choices
-        inputs, action, act = actor
+        space = self.controller.observation_space
+        step = shell.core.step
+        choices = self._choices
+        inputs, _, action, act = actor
         is_box = isinstance(space, gym.spaces.Box)
         shaped_inputs = inputs.reshape(space.shape) if is_box else inputs
-        read, choice = encoding.reader(self.network.action_space, action), action.data
+        read = encoding.reader(self.controller.action_space, action)
+        choice = action.data
         stored = array.array("d")  # It converts NumPy's numbers faster than `float` does.
-        called_off, deadline = self.queue.called_off if self.queue else (False,), self.rules.deadline
+        called_off = self.queue.called_off if self.queue else (False,)
+        deadline = self.rules.deadline
         for _ in range(shell.time_limit(self.rules.max_steps)):
             if called_off[0] or (deadline and time.time() > deadline):
                 raise Stop
@@ -170,7 +177,8 @@ def open_reply(reply: bytes) -> Any:
 
 @contextlib.contextmanager
 def _global_generators_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
     try:
         yield
     finally:

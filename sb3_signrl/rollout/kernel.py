@@ -7,15 +7,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from sb3_signrl.controllers.forward import Architecture, forward, inline
-from sb3_signrl.controllers.network import Controllers
-from sb3_signrl.controllers.simd import if_greater, lane_sum, load, single, store
+from sb3_signrl.controllers.base import Frame, Parameters, step
+from sb3_signrl.controllers.heads import Head
+from sb3_signrl.controllers.simd import from_lane, if_greater, inline, lane_sum, load, single, store, to_lane
 from sb3_signrl.controllers.tally import count_step
 from signrl_envs.compiling.jit import LANES, jit
 from signrl_envs.schedule import add_events
 from signrl_envs.simulation.transition import STEP
 
 FINISHED, CUT, STOPPED, RAISED = range(4)
+RETURN, TOTAL, DISCOUNT = range(3)  # The rows of `sums`.
 
 
 class Block(NamedTuple):
@@ -24,8 +25,7 @@ class Block(NamedTuple):
     code: int
     record: int
     seed: np.ndarray
-    observation: np.ndarray
-    action: np.ndarray
+    frame: Frame  # Its observation and action are the simulation's.
     disturbance: np.ndarray
     state: np.ndarray
     output: np.ndarray
@@ -35,13 +35,9 @@ class Block(NamedTuple):
     alive: np.ndarray
     failed: np.ndarray
     running: np.ndarray  # Alive, and short of the last step.
-    weights: np.ndarray
-    mean: np.ndarray
-    gain: np.ndarray
-    values: np.ndarray
     tally: np.ndarray
     stop: np.ndarray  # Another thread sets this when the time is up.
-    sums: np.ndarray  # Discounted, undiscounted, and the discount.
+    sums: np.ndarray
 
 
 @intrinsic
@@ -54,18 +50,6 @@ def _advance(typing_context: Any, code: Any, record: Any, lane: Any, n_lanes: An
         return builder.call(function, args[1:])
 
     return types.int64(*[types.int64] * 4), generate
-
-
-@inline
-def _to_lane(rows: np.ndarray, row: int, field: np.ndarray, lane: int) -> None:
-    for i in range(len(field)):
-        field[i, lane] = rows[row, i]
-
-
-@inline
-def _from_lane(field: np.ndarray, lane: int, row: np.ndarray) -> None:
-    for i in range(len(field)):
-        row[i] = field[i, lane]
 
 
 @inline
@@ -84,17 +68,30 @@ def _n_running(b: Block, n_steps: int) -> float:
 @inline
 def _trace(b: Block, lane: int, trace: np.ndarray) -> None:
     row = trace[int(b.step[0, lane])]
-    row[-2], row[-1] = b.alive[0, lane], b.failed[lane]
-    for field in (b.state, b.observation, b.output, b.reference, b.action, b.disturbance):
-        _from_lane(field, lane, row)
+    row[-2] = b.alive[0, lane]
+    row[-1] = b.failed[lane]
+    for field in (b.state, b.frame.observation, b.output, b.reference, b.frame.action, b.disturbance):
+        from_lane(field, lane, row)
         row = row[len(field) :]
+
+
+@inline
+def _load_episode(b: Block, lane: int, parameters: Parameters, row: int) -> None:
+    to_lane(parameters.weights[row], b.frame.weights, lane)
+    to_lane(parameters.mean[row], b.frame.mean, lane)
+    to_lane(parameters.input_scale[row], b.frame.input_scale, lane)
+    for field in (b.frame.memory, b.tally, b.sums):
+        for i in range(len(field)):
+            field[i, lane] = 0.0
+    b.sums[DISCOUNT, lane] = 1.0
 
 
 @jit
 def play(
     b: Block,
-    net: Architecture,
-    controllers: Controllers,
+    structure: Any,
+    head: Head,
+    parameters: Parameters,
     which: np.ndarray,
     seeds: np.ndarray,
     events: np.ndarray,
@@ -110,7 +107,8 @@ def play(
     :param trace: Empty, or [episode][step] rows of state, observation, output, reference, action, disturbance,
         alive and failed.
     """
-    status, next_job, n_busy = FINISHED, 0, 0
+    status = FINISHED
+    next_job = n_busy = 0
     jobs = np.full(LANES, -1)
     for k in range(LANES):  # Spare lanes need a state too, since all are observed.
         b.seed[k] = seeds[0]
@@ -124,30 +122,29 @@ def play(
             for k in range(LANES):
                 if jobs[k] >= 0 and not b.running[0, k]:
                     status = CUT if b.alive[0, k] else status
-                    sums[jobs[k], 0], sums[jobs[k], 1] = b.sums[0, k], b.sums[1, k]
-                    _from_lane(b.tally, k, tallies[jobs[k]])
+                    from_lane(b.sums, k, sums[jobs[k]])
+                    from_lane(b.tally, k, tallies[jobs[k]])
                     if len(trace):
                         _trace(b, k, trace[jobs[k]])
-                    jobs[k], b.alive[0, k], n_busy = -1, 0.0, n_busy - 1
+                    jobs[k] = -1
+                    b.alive[0, k] = 0.0
+                    n_busy -= 1
                 if jobs[k] < 0 and next_job < len(seeds):
-                    jobs[k], b.seed[k], row = next_job, seeds[next_job], which[next_job]
-                    next_job, n_busy = next_job + 1, n_busy + 1
-                    _to_lane(controllers.weights, row, b.weights, k)
-                    _to_lane(controllers.mean, row, b.mean, k)
-                    _to_lane(controllers.gain, row, b.gain, k)
-                    for i in range(len(b.tally)):
-                        b.tally[i, k] = 0.0
-                    b.sums[0, k], b.sums[1, k], b.sums[2, k] = 0.0, 0.0, 1.0
+                    jobs[k] = next_job
+                    b.seed[k] = seeds[next_job]
+                    _load_episode(b, k, parameters, which[next_job])
+                    next_job += 1
+                    n_busy += 1
                     if _advance(b.code, b.record, k, LANES):
                         return RAISED
             if n_busy == 0:
                 return status
 
         alive = load(b.alive, 0)
-        _round_to_single(b.observation)
-        saturation = forward(net, b.weights, b.mean, b.gain, b.observation, b.values, b.action)
-        _round_to_single(b.action)
-        count_step(b.tally, b.observation, saturation, alive)
+        _round_to_single(b.frame.observation)
+        saturation = step(structure, head, b.frame)
+        _round_to_single(b.frame.action)
+        count_step(b.tally, b.frame.observation, saturation, alive)
         if len(events):
             for i in range(len(b.disturbance)):
                 store(b.disturbance, i, 0.0)
@@ -157,7 +154,8 @@ def play(
                 _trace(b, k, trace[jobs[k]])
         if _advance(b.code, b.record, STEP, LANES):
             return RAISED
-        reward, discount = alive * load(b.reward, 0), load(b.sums, 2)
-        store(b.sums, 0, load(b.sums, 0) + reward * discount)
-        store(b.sums, 1, load(b.sums, 1) + reward)
-        store(b.sums, 2, discount * gamma)
+        reward = alive * load(b.reward, 0)
+        discount = load(b.sums, DISCOUNT)
+        store(b.sums, RETURN, load(b.sums, RETURN) + reward * discount)
+        store(b.sums, TOTAL, load(b.sums, TOTAL) + reward)
+        store(b.sums, DISCOUNT, discount * gamma)

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.network import Controllers, Network
+from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.tally import count_steps, empty_tallies, pool
 from sb3_signrl.loop import statistics
 from sb3_signrl.rollout import gate
@@ -24,11 +24,11 @@ class SteppedBackend(Backend):
     name = "stepped"
 
     def __init__(
-        self, access: Access, network: Network, rules: Rules, on_step: Callable[[dict[str, Any]], None] | None
+        self, access: Access, controller: Controller, rules: Rules, on_step: Callable[[dict[str, Any]], None] | None
     ) -> None:
         self.access = access
         self.venv = access.venv
-        self.network = network
+        self.controller = controller
         self.rules = rules
         self.on_step = on_step
         self.normalizer = unwrap_vec_normalize(self.venv)
@@ -38,13 +38,13 @@ class SteppedBackend(Backend):
             self.normalizer.venv.observation_space if self.normalizer and self.normalizer.norm_obs else None
         )
 
-    def run(self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray) -> Episodes:
+    def run(self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray) -> Episodes:
         n = len(seeds)
-        width = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else self.network.n_inputs
+        width = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else self.controller.n_inputs
         episodes = Episodes(np.zeros(n), np.zeros(n), empty_tallies(n, width), [{} for _ in range(n)])
         order = dealing_order(seeds)
         for first in range(0, n, self.venv.num_envs):
-            self._wave(controllers, which, seeds, order[first : first + self.venv.num_envs], episodes)
+            self._wave(parameters, which, seeds, order[first : first + self.venv.num_envs], episodes)
         return episodes
 
     def commit(self, episodes: Episodes) -> None:
@@ -58,10 +58,12 @@ class SteppedBackend(Backend):
                 rms.update_from_moments(mean[place].reshape(part.shape), variance[place].reshape(part.shape), n)
 
     def _wave(
-        self, controllers: Controllers, which: np.ndarray, seeds: np.ndarray, jobs: np.ndarray, episodes: Episodes
+        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, jobs: np.ndarray, episodes: Episodes
     ) -> None:
-        venv, network = self.venv, self.network
-        decode, shape = encoding.decoder(network.action_space), (venv.num_envs, *(network.action_space.shape or ()))
+        venv = self.venv
+        controller = self.controller
+        decode = encoding.decoder(controller.action_space)
+        shape = (venv.num_envs, *(controller.action_space.shape or ()))
         if self.access.workers:
             waiting = [None] * (venv.num_envs - len(jobs))
             venv.set_options([{gate.SEED: seed} for seed in seeds[jobs].tolist() + waiting])
@@ -70,12 +72,16 @@ class SteppedBackend(Backend):
         with self._normalizer_held():
             observations = venv.reset()
         # A slot whose episode is over repeats its last action, and nothing of it is counted.
-        actions = np.tile(np.clip(0.0, network.architecture.low, network.architecture.high), (venv.num_envs, 1))
-        slots, weight = np.arange(len(jobs)), 1.0
+        actions = np.tile(np.clip(0.0, controller.head.low, controller.head.high), (venv.num_envs, 1))
+        slots = np.arange(len(jobs))
+        memories = np.zeros((len(jobs), controller.n_memory))
+        discount = 1.0
         for _ in range(self.rules.max_steps):
             self.rules.check_time()
-            inputs = encoding.encode(network.observation_space, observations)[slots]
-            chosen, saturation = network.act(controllers, inputs, which[jobs])
+            inputs = encoding.encode(controller.observation_space, observations)[slots]
+            memory = memories[slots]
+            chosen, saturation = controller.act(parameters, inputs, memory, which[jobs])
+            memories[slots] = memory
             if self.normalizer and self.raw_space:
                 inputs = encoding.encode(self.raw_space, self.normalizer.old_obs)[slots]
             count_steps(episodes.tallies, jobs, inputs, saturation)
@@ -91,9 +97,9 @@ class SteppedBackend(Backend):
                 observations, rewards, dones, infos = venv.step(sent)
             # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
             scored = rewards[slots].astype(np.float32).astype(float)
-            episodes.returns[jobs] += weight * scored
+            episodes.returns[jobs] += discount * scored
             episodes.totals[jobs] += scored
-            weight *= self.rules.gamma
+            discount *= self.rules.gamma
             if self.on_step:
                 self.on_step(
                     {

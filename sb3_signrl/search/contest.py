@@ -10,23 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.base import Parameters
 
 LEADER, CHALLENGER, CHAMPION = -3, -2, -1  # Their rows in a generation, after the particles.
 PROOF = 0.1  # The slightest lead must last this share of the swarm's age.
 
 
 class Contest(NamedTuple):
-    champion: Controllers
-    challenger: Controllers
+    champion: Parameters
+    challenger: Parameters
     lead: float = -math.inf  # Summed over the generations in which the two have met.
     rounds: int = 0
 
     @classmethod
-    def won_by(cls, controller: Controllers) -> Contest:
+    def won_by(cls, controller: Parameters) -> Contest:
         return cls(controller, controller)
 
-    def after(self, played: Controllers, scores: np.ndarray, age: int, margin: float) -> Contest:
+    def after(self, played: Parameters, scores: np.ndarray, age: int, margin: float) -> Contest:
         """
         Take in a generation of the main swarm.
 

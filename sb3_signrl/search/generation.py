@@ -7,13 +7,12 @@ import numpy as np
 
 from sb3_signrl.checks import check_memory
 from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.base import Lowered, Parameters
 from sb3_signrl.controllers.tally import first_observations
-from sb3_signrl.policies import MlpPolicy
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import restarts
 from sb3_signrl.search.contest import CHALLENGER, CHAMPION, LEADER, Contest
-from sb3_signrl.search.genome import Genome, decode
+from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import Attempt, SearchState
@@ -32,7 +31,7 @@ _SEEDS = 16  # The stream of random numbers, after the swarm's own.
 class Trial(NamedTuple):
     """Episode k is played by controllers[which[k]] from seeds[k]. Each controller's episodes are adjacent."""
 
-    controllers: Controllers
+    parameters: Parameters
     which: np.ndarray
     seeds: np.ndarray
 
@@ -42,15 +41,15 @@ class Search:
     :param normalize: Whether to fit the policy's normaliser. Not under VecNormalize, which has its own.
     """
 
-    def __init__(self, settings: Settings, policy: MlpPolicy, normalize: bool) -> None:
-        self.settings, self.policy = settings, policy
-        s, self.net = settings, policy.lower()[0].architecture
-        centred = s.centre_outputs and not policy.torch_only()
-        self.genome = Genome.of(policy, self.net.head, s.initial_weights != "wide", s.adapt_gains, centred)
-        self.swarm = Swarm(
-            s.inertia, s.cognitive, s.social, s.turbulence, s.blend_leader, s.rescore, len(self.genome.rate)
+    def __init__(self, settings: Settings, policy: Lowered, normalize: bool) -> None:
+        self.settings = s = settings
+        self.controller, self.current = policy
+        self.tensors = self.controller.tensors(glorot=s.initial_weights != "wide")
+        self.genome = Genome.of(self.tensors, s.adapt_gains, s.centre_outputs and not self.controller.python_only)
+        self.swarm = Swarm(s, len(self.genome.rate))
+        self.measured = encoding.measured_inputs(self.controller.observation_space) & (
+            normalize and s.normalize_observations
         )
-        self.measured = encoding.measured_inputs(policy.observation_space) & (normalize and s.normalize_observations)
         self._normalizes, self._contest = bool(self.measured.any()), s.selection == "champion"
         # VecNormalize's statistics would follow a scout, and change what the champion does.
         self._restarts = s.restarts and self._contest and normalize
@@ -63,18 +62,18 @@ class Search:
 
     def start(self, key: int, warm: bool) -> SearchState:
         """A new search: from random weights, or if `warm` from the policy's own, whose statistics then stay."""
-        attempt, champion = self._attempt(key, warm), self.policy.lower()[1].take([0])
+        attempt, champion = self._attempt(key, warm), self.current.take([0])
         if not warm:
-            decode(attempt.genome, self.net, attempt.swarm.position[:1], champion.weights)
+            attempt.genome.decode(self.controller, attempt.swarm.position[:1], champion.weights)
         return SearchState(attempt, Contest.won_by(champion))
 
     def _attempt(self, key: int, warm: bool = False) -> Attempt:
-        current = self.policy.lower()[1].take([0])
+        current = self.current.take([0])
         genome, shape = self.genome, (self.settings.n_particles, self.genome.n_coordinates)
         draws, velocity = uniform(key, 0, START, shape), np.zeros(shape, np.float32)
         position = (draws - 0.5) * math.sqrt(12)
         if warm:
-            genome, centre = genome.around(self.net, current.weights[0])
+            genome, centre = genome.around(self.controller, current.weights[0])
             position[:, len(genome.origin) :] *= 0.25
             position[0] = 0.0
             position += centre
@@ -84,10 +83,10 @@ class Search:
         elif self.settings.initial_weights == "wide":
             position *= WIDE
         else:  # Glorot's rule is for matrices. Biases start at zero.
-            is_matrix = np.concatenate([np.full(p.numel(), p.ndim > 1) for p in self.policy.parameters()])
+            is_matrix = np.concatenate([np.full(tensor.origin.size, tensor.is_matrix) for tensor in self.tensors])
             position[:, : len(is_matrix)] *= is_matrix
         swarm = Swarm.start(key, position, velocity, WARM_AGE if warm else 0)
-        return Attempt(swarm, genome, Normalizer.unfitted(current.mean[0], current.gain[0]), warm, math.inf)
+        return Attempt(swarm, genome, Normalizer.unfitted(current.mean[0], current.input_scale[0]), warm, math.inf)
 
     def fits(self, state: SearchState) -> bool:
         shape = (self.settings.n_particles, self.genome.n_coordinates)
@@ -106,18 +105,18 @@ class Search:
         if contest:
             positions = np.concatenate((positions, swarm.leader[None]))
         n = len(positions) + 2 * contest
-        controllers = Controllers(
+        parameters = Parameters(
             np.empty((n, len(attempt.genome.origin)), np.float32), *np.empty((2, n, len(self.measured)))
         )
-        decode(attempt.genome, self.net, positions, controllers.weights)
+        attempt.genome.decode(self.controller, positions, parameters.weights)
         # The survey is blind, so that nothing depends on the observations' units.
-        controllers.mean[:] = normalizer.mean
-        controllers.gain[:] = normalizer.gain * ~self.measured if survey else normalizer.gain
+        parameters.mean[:] = normalizer.mean
+        parameters.input_scale[:] = normalizer.gain * ~self.measured if survey else normalizer.gain
         if contest:
-            controllers.put(CHALLENGER, state.contest.challenger)
-            controllers.put(CHAMPION, state.contest.champion)
+            parameters.put(CHALLENGER, state.contest.challenger)
+            parameters.put(CHAMPION, state.contest.champion)
         n_episodes, common = (1, False) if survey else (self.n_episodes(state), self.settings.common_starts)
-        return Trial(controllers, *_deal(swarm.key + _SEEDS + survey, swarm.generation, n, n_episodes, bool(common)))
+        return Trial(parameters, *_deal(swarm.key + _SEEDS + survey, swarm.generation, n, n_episodes, bool(common)))
 
     def n_episodes(self, state: SearchState) -> int:
         """Early gains are large and easy to see. Later ones need more episodes to stand out from luck."""
@@ -128,7 +127,7 @@ class Search:
 
     def scores(self, trial: Trial, episodes: Episodes) -> np.ndarray:
         """One number for each controller, which is -inf if any of its returns is not finite."""
-        returns, risk = episodes.returns.reshape(len(trial.controllers.weights), -1), self.settings.risk
+        returns, risk = episodes.returns.reshape(len(trial.parameters.weights), -1), self.settings.risk
         with np.errstate(invalid="ignore", over="ignore"):
             means = returns.sum(axis=1) / returns.shape[1]
             sound = np.isfinite(means)
@@ -137,9 +136,35 @@ class Search:
                 means = np.sort(returns, axis=1)[:, :tail].mean(axis=1)
         return np.where(sound, means, -np.inf)
 
+    def follow(self, state: SearchState, policy: Parameters) -> SearchState:
+        """Start anew from the policy if someone has set its weights, or changed the shape of the swarm."""
+        edited = any(a.tobytes() != b.tobytes() for a, b in zip(policy, state.champion, strict=True))
+        if edited and not all(np.isfinite(array).all() for array in policy):
+            raise ValueError("The policy's parameters hold NaN or infinity. Give `set_parameters` finite ones.")
+        if not edited and self.fits(state):
+            return state
+        self.current = policy
+        swarm = state.main.swarm
+        return self.start(swarm.key + swarm.generation, edited or swarm.age > 0)._replace(steps=state.steps)
+
+    def figures(self, before: SearchState, after: SearchState, trial: Trial, episodes: Episodes) -> dict[str, float]:
+        """For the log of a generation."""
+        scores = self.scores(trial, episodes)
+        particles = scores[: self.settings.n_particles]
+        figures = {
+            "best_return": float(particles.max()),
+            "mean_return": float(particles[np.isfinite(particles)].mean()),
+            "best_average_return": float(after.main.swarm.average_return.max()),
+            "diversity": float(np.sqrt(trial.parameters.weights[: len(particles)].var(axis=0).mean())),
+            "episodes": len(trial.seeds) // len(scores),
+        }
+        if self._contest:
+            figures |= {"champion_return": float(scores[CHAMPION]), "scouting": int(before.scouting)}
+        return figures
+
     def played_by_policy(self, trial: Trial, episodes: Episodes) -> np.ndarray:
         """Which episodes were the champion's, or where there is none the best particle's."""
-        n = len(trial.controllers.weights)
+        n = len(trial.parameters.weights)
         return trial.which == (n + CHAMPION if self._contest else self.scores(trial, episodes).argmax())
 
     def tell(self, before: SearchState, trial: Trial, episodes: Episodes) -> tuple[SearchState, bool]:
@@ -167,7 +192,7 @@ class Search:
         if before.scouting:
             return restarts.after_scout(state, attempt), True
         if self._contest:
-            contest = state.contest.after(trial.controllers, scores, age, progress.margin)
+            contest = state.contest.after(trial.parameters, scores, age, progress.margin)
         else:
             contest = Contest.won_by(self._untested_choice(attempt, trial))
         state = state._replace(main=attempt, contest=contest)
@@ -181,10 +206,10 @@ class Search:
                 normalizer = attempt.normalizer.fit(episodes._replace(returns=np.zeros(n)), self.measured)
         return attempt._replace(normalizer=normalizer, episode_length=max(steps / n, 1.0))
 
-    def _untested_choice(self, attempt: Attempt, trial: Trial) -> Controllers:
-        swarm, chosen = attempt.swarm, trial.controllers.take([0])
+    def _untested_choice(self, attempt: Attempt, trial: Trial) -> Parameters:
+        swarm, chosen = attempt.swarm, trial.parameters.take([0])
         position = swarm.leader if self.settings.selection == "leader" else _most_consistent(swarm)
-        decode(attempt.genome, self.net, position[None], chosen.weights)
+        attempt.genome.decode(self.controller, position[None], chosen.weights)
         return chosen
 
 

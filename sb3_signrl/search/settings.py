@@ -1,10 +1,14 @@
-"""The hyperparameters of the search, checked."""
+"""The hyperparameters of SIGNRL."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin
 
 from sb3_signrl.checks import check_choice, check_number
 from signrl_envs.ranges import check_count
+
+type Share = float
+type Risk = str | float
 
 PAPER_HYPERPARAMS: dict[str, Any] = {
     "n_particles": 30,
@@ -29,13 +33,15 @@ PAPER_HYPERPARAMS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """See `SIGNRL` for their meanings."""
+    """`SIGNRL` gives their meanings and defaults, and has an attribute for each. Each is checked by its type."""
 
     n_particles: int
     n_eval_episodes: int | None
-    inertia: float
+    inertia: Share
     cognitive: float
     social: float
+    gamma: Share
+    normalize_observations: bool
     common_starts: bool
     rescore: bool
     turbulence: float
@@ -44,32 +50,34 @@ class Settings:
     centre_outputs: bool
     cooling: bool
     restarts: bool
-    initial_weights: str
-    selection: str
-    normalize_observations: bool
-    risk: str | float
+    initial_weights: Literal["wide", "glorot", "unit_interval"]
+    selection: Literal["champion", "leader", "average_return"]
+    risk: Risk
+    horizon: int | None
+    episode_limit: int
+    backend: Literal["auto", "compiled", "episodes", "stepped"]
+    n_threads: int | None
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> Settings:
+        return cls(**{field.name: attributes[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
-        check_count("n_particles", self.n_particles)
-        if self.n_eval_episodes is not None:
-            check_count("n_eval_episodes", self.n_eval_episodes)
-        check_number("inertia", self.inertia, 0, 1)
-        for name in ("cognitive", "social", "turbulence"):
-            check_number(name, getattr(self, name))
-        for name in (
-            "common_starts",
-            "rescore",
-            "blend_leader",
-            "adapt_gains",
-            "centre_outputs",
-            "cooling",
-            "restarts",
-            "normalize_observations",
-        ):
-            check_choice(name, getattr(self, name), (True, False))
-        check_choice("initial_weights", self.initial_weights, ("wide", "glorot", "unit_interval"))
-        check_choice("selection", self.selection, ("champion", "leader", "average_return"))
-        if self.risk not in ("mean", "worst") and not (isinstance(self.risk, float) and 0 < self.risk <= 1):
-            raise ValueError(
-                f"`risk` is {self.risk!r}. Give 'mean', 'worst', or the share of worst episodes, such as 0.2."
-            )
+        for field in fields(self):
+            _check(field.name, getattr(self, field.name), field.type)
+
+
+def _check(name: str, value: Any, kind: Any) -> None:
+    if kind is bool:
+        check_choice(name, value, (True, False))
+    elif get_origin(kind) is Literal:
+        check_choice(name, value, get_args(kind))
+    elif kind is float:
+        check_number(name, value)
+    elif kind is Share:
+        check_number(name, value, 0, 1)
+    elif kind is Risk:
+        if value not in ("mean", "worst") and not (isinstance(value, float) and 0 < value <= 1):
+            raise ValueError(f"`risk` is {value!r}. Give 'mean', 'worst', or the share of worst episodes, such as 0.2.")
+    elif kind is int or value is not None:
+        check_count(name, value)

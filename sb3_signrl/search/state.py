@@ -1,17 +1,18 @@
 """All that training has learned, and its form in a model file."""
 
 import io
+import re
 import typing
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.network import Controllers
+from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.search.contest import Contest
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.progress import Progress
-from sb3_signrl.search.swarm import SwarmState
+from sb3_signrl.search.swarm import SwarmState, new_key
 
 
 class Attempt(NamedTuple):
@@ -45,6 +46,18 @@ class SearchState(NamedTuple):
     def active(self) -> Attempt:
         return self.scout if self.scout and self.scouting else self.main
 
+    @property
+    def champion(self) -> Parameters:
+        return self.contest.champion
+
+    @property
+    def key(self) -> int:
+        return self.main.swarm.key
+
+    def reseeded(self, seed: int) -> SearchState:
+        main = self.main._replace(swarm=self.main.swarm._replace(key=new_key(seed)))
+        return self._replace(main=main, scout=None)
+
     def to_bytes(self) -> bytes:
         """An .npz archive, so that opening a saved search depends on no class of ours."""
         np.savez(stream := io.BytesIO(), **_flatten(self, ""))
@@ -55,7 +68,10 @@ class SearchState(NamedTuple):
         arrays = {name: a.item() if a.ndim == 0 else a for name, a in np.load(io.BytesIO(data)).items()}
         if format_version == 1:
             arrays = {_FORMAT_1_PLACES.get(name.split(".")[0], "") + name: value for name, value in arrays.items()}
-            arrays |= {f"contest.challenger.{name}": arrays[f"contest.champion.{name}"] for name in Controllers._fields}
+            arrays |= {
+                f"contest.challenger.{name}": arrays[f"contest.champion.{name}"] for name in ("weights", "mean", "gain")
+            }
+        arrays = {re.sub(r"^(contest.*)gain$", r"\1input_scale", name): value for name, value in arrays.items()}
         return _build(cls, arrays, "")
 
 

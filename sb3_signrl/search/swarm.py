@@ -7,12 +7,12 @@ So a generation either commits whole or leaves no trace, and a saved state resum
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_signrl.search import pyswarms_backend as pso
+from sb3_signrl.search.bests import Best, global_best, personal_bests
+from sb3_signrl.search.settings import Settings
 from signrl_envs.compiling.jit import jit
 from signrl_envs.simulation.noise import bits
 
@@ -40,17 +40,12 @@ class SwarmState(NamedTuple):
 @dataclass(frozen=True)
 class Swarm:
     """
-    Eq. 7-8, plus turbulence and a leader that is the mean of several bests. The arguments are `SIGNRL`'s.
+    Eq. 7-8, plus turbulence and a leader that is the mean of several bests.
 
     :param n_gains: The last coordinates are logarithms of gains, by which the others get multiplied.
     """
 
-    inertia: float
-    cognitive: float
-    social: float
-    turbulence: float
-    blend_leader: bool
-    rescore: bool
+    settings: Settings
     n_gains: int = 0
 
     @staticmethod
@@ -62,7 +57,7 @@ class Swarm:
 
     def ask(self, state: SwarmState) -> np.ndarray:
         """The positions, followed by the personal bests if those need scoring again."""
-        if self.rescore and self.cognitive > 0 and state.generation > 0:
+        if self.settings.rescore and self.settings.cognitive > 0 and state.generation > 0:
             return np.vstack([state.position, state.best_position])
         return state.position
 
@@ -72,60 +67,53 @@ class Swarm:
 
         :param heat: Multiplies the turbulence.
         """
-        n, generation = len(state.position), state.generation + 1
+        s = self.settings
+        n = len(state.position)
+        generation = state.generation + 1
         returns = np.where(np.isfinite(returns), returns, -np.inf)
-        current = returns[:n]
-        swarm = SimpleNamespace(
-            position=state.position,
-            velocity=state.velocity,
-            pbest_pos=state.position,
-            pbest_cost=-current,
-            options={"w": self.inertia, "c1": self.cognitive, "c2": self.social},
-        )
-        if len(returns) > n or not self.rescore:
-            swarm.dimensions, swarm.current_cost = state.position.shape[1], -current
-            swarm.pbest_pos, swarm.pbest_cost = (
-                state.best_position,
-                -(returns[n:] if self.rescore else state.best_return),
-            )
-            swarm.pbest_pos, swarm.pbest_cost = pso.backend().personal_bests(swarm)
-        best_return = -swarm.pbest_cost
+        bests = Best(state.position, returns[:n])
+        if len(returns) > n or not s.rescore:
+            bests = personal_bests(Best(state.best_position, returns[n:] if s.rescore else state.best_return), bests)
+        leader = self._leader(state, bests)
 
-        if self.blend_leader:
-            greed = 1 + GREED / (1 + state.age / GREED_HALVES)
-            push = PUSH if state.age else 0.0
-            ranked, middle = rank(best_return)
-            places = ranked.searchsorted(best_return)
-            swarm.best_pos = _blend(swarm.pbest_pos, ranked, places, middle, greed, BY_RANK, push)
-            leader_cost = math.inf
-        else:
-            swarm.best_pos, swarm.best_cost = state.leader, math.inf if self.rescore else -state.leader_return
-            swarm.best_pos, leader_cost = pso.backend().global_best(swarm)
-        if self.n_gains:
-            # Once outputs saturate, more gain changes nothing. Unchecked, it drifts up until the controller chatters.
-            swarm.best_pos = swarm.best_pos.copy()
-            swarm.best_pos[-self.n_gains :] -= GAIN_PULL * np.maximum(swarm.best_pos[-self.n_gains :], 0)
-
-        # With no cognitive pull, r1 is multiplied by 0 and need not be drawn.
-        r1 = uniform(state.key, generation, COGNITIVE, state.position.shape) if self.cognitive else 0.0
-        draws = iter((r1, uniform(state.key, generation, SOCIAL, state.position.shape)))
-        swarm.velocity = pso.velocity(swarm, lambda *_: next(draws))
-        if self.turbulence:
+        x = state.position
+        r1 = uniform(state.key, generation, COGNITIVE, x.shape) if s.cognitive else 0.0
+        r2 = uniform(state.key, generation, SOCIAL, x.shape)
+        inertia = s.inertia * state.velocity
+        cognitive = s.cognitive * r1 * (bests.position - x)
+        social = s.social * r2 * (leader.position - x)
+        velocity = inertia + cognitive + social  # Eq. 7
+        if s.turbulence:
             # Weights grow by their random walk, so the same turbulence moves them ever less. Gains do not.
             calm = (1 + state.age / 4) ** -0.125
-            _stir(swarm.velocity, state.key, generation, heat * self.turbulence, self.n_gains, calm)
+            _stir(velocity, state.key, generation, heat * s.turbulence, self.n_gains, calm)
         return SwarmState(
             state.key,
             generation,
             state.age + 1,
-            position=pso.backend().position(swarm, None, None),
-            velocity=swarm.velocity,
-            best_position=swarm.pbest_pos,
-            best_return=best_return,
-            average_return=(state.generation * state.average_return + current) / generation,
-            leader=swarm.best_pos,
-            leader_return=-float(leader_cost),
+            position=x + velocity,  # Eq. 8
+            velocity=velocity,
+            best_position=bests.position,
+            best_return=bests.score,
+            average_return=(state.generation * state.average_return + returns[:n]) / generation,  # Eq. 9
+            leader=leader.position,
+            leader_return=leader.score,
         )
+
+    def _leader(self, state: SwarmState, bests: Best) -> Best:
+        if self.settings.blend_leader:
+            greed = 1 + GREED / (1 + state.age / GREED_HALVES)
+            ranked, middle = rank(bests.score)
+            places = ranked.searchsorted(bests.score)
+            push = PUSH if state.age else 0.0
+            leader = Best(_blend(bests.position, ranked, places, middle, greed, BY_RANK, push), -math.inf)
+        else:
+            leader = global_best(Best(state.leader, -math.inf if self.settings.rescore else state.leader_return), bests)
+        position = leader.position.copy()
+        if self.n_gains:
+            # Once outputs saturate, more gain changes nothing. Unchecked, it drifts up until the controller chatters.
+            position[-self.n_gains :] -= GAIN_PULL * np.maximum(position[-self.n_gains :], 0)
+        return Best(position, leader.score)
 
 
 def new_key(entropy: int | list[int] | None) -> int:

@@ -1,6 +1,5 @@
-"""Any supported SB3 model as a `Network`, for export and for the kernel."""
+"""Any supported SB3 model as a `Controller`, for export and for the kernel."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,29 +9,24 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.forward import CHOOSE, CLIP, SQUASH, Architecture
-from sb3_signrl.controllers.network import Controllers, Network
-from sb3_signrl.loop.folding import NotLowerable
-from sb3_signrl.policies import MlpPolicy
+from sb3_signrl.controllers.base import Lowered, NotLowerable, Parameters
+from sb3_signrl.controllers.heads import CHOOSE, CLIP, SQUASH, Head
+from sb3_signrl.controllers.network import Layers, Network
+from sb3_signrl.controllers.policy import ControllerPolicy
 
 _ACTING = ("forward", "predict", "_predict", "get_distribution", "_get_action_dist_from_latent", "_build_mlp_extractor")
 
 
-def lower(model: Any) -> tuple[Network, Controllers]:
+def lower(model: Any) -> Lowered:
     """The deterministic policy of SIGNRL, A2C, PPO or ARS, without its loop."""
-    policy = model.policy
-    if not isinstance(policy, MlpPolicy):
-        return _lower_other(policy)
-    if part := policy.torch_only():
+    if not isinstance(model.policy, ControllerPolicy):
+        return _lower_other(model.policy)
+    if part := model.policy.lower().controller.python_only:
         raise NotLowerable(part)
-    return policy.lower()
+    return model.policy.lower()
 
 
-def _lower_other(policy: Any) -> tuple[Network, Controllers]:
-    head, low, high, _ = encoding.action_head(policy.action_space)
-    if head == CHOOSE:  # SB3 counts choices from 0, whatever the space's `start`.
-        low, high = low - low, high - low
+def _lower_other(policy: Any) -> Lowered:
     modules = _acting_modules(policy)
     extractor = getattr(policy, "pi_features_extractor", policy.features_extractor)
     if type(extractor) is not FlattenExtractor:
@@ -43,17 +37,17 @@ def _lower_other(policy: Any) -> tuple[Network, Controllers]:
         raise NotLowerable(f"the activation {unknown.pop().__name__}")
     layers = [module for module in modules if isinstance(module, nn.Linear)]
     tensors = [t for x in layers for t in (x.weight, torch.zeros(x.out_features) if x.bias is None else x.bias)]
-    arrays = [tensor.detach().cpu().numpy().astype(float) for tensor in tensors]
-    if head == SQUASH and not ends_in_tanh:
-        head = CLIP
-        if policy.squash_output:  # From [-1, 1] to the bounds, folded into the last layer.
-            arrays[-2:] = arrays[-2] * (high - low)[:, None] / 2, arrays[-1] * (high - low) / 2 + (high + low) / 2
+    weights = torch.cat([tensor.detach().cpu().float().ravel() for tensor in tensors]).numpy()
+    head = Head.of(policy.action_space)
+    if head.kind == CHOOSE:  # SB3 counts choices from 0, whatever the space's `start`.
+        head = Head.between(CHOOSE, np.zeros_like(head.low), head.high - head.low)
+    elif head.kind == SQUASH and not ends_in_tanh:
+        head = head._replace(kind=CLIP) if policy.squash_output else head.clipping()
     sizes = np.array([layers[0].in_features, *(layer.out_features for layer in layers)], np.int64)
     space = policy.observation_space
-    gain = 1 / 255 if policy.normalize_images and is_image_space(space) else 1.0
-    weights = np.concatenate([array.ravel() for array in arrays]).astype(np.float32)
-    network = Network(space, policy.action_space, Architecture(sizes, nn.ReLU in hidden, head, low, high, math.inf))
-    return network, Controllers(weights[None], np.zeros((1, sizes[0])), np.full((1, sizes[0]), gain))
+    input_scale = 1 / 255 if policy.normalize_images and is_image_space(space) else 1.0
+    network = Network(space, policy.action_space, head, Layers(sizes, relu=nn.ReLU in hidden))
+    return Lowered(network, Parameters(weights[None], np.zeros((1, sizes[0])), np.full((1, sizes[0]), input_scale)))
 
 
 def _acting_modules(policy: Any) -> list[nn.Module]:

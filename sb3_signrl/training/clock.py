@@ -5,8 +5,9 @@ Episodes are laid end to end and cut into ticks after they are played. Stock cal
 that can be worked out beforehand, so all others are counted in bulk and cost nothing.
 """
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,14 +47,14 @@ def _ticked(callback: sb3.BaseCallback) -> Iterator[Any]:
             yield from _ticked(child)
 
 
-def own_callback(callback: sb3.BaseCallback) -> str | None:
+def _own_callback(callback: sb3.BaseCallback) -> str | None:
     """The name of a callback that may need real steps, if there is one."""
     for member in _ticked(callback):
         if not _is_stock(member):
             return type(member).__name__
         if isinstance(member, sb3.EventCallback) and not isinstance(member, sb3.LogEveryNTimesteps):
             for child in (member.callback, getattr(member, "callback_on_new_best", None)):
-                if child is not None and (name := own_callback(child)):
+                if child is not None and (name := _own_callback(child)):
                     return name
     return None
 
@@ -62,7 +63,9 @@ class Clock:
     """Counts the model's timesteps and episodes during one `learn`. Raises `Stop` when a callback says so."""
 
     def __init__(self, model: BaseAlgorithm, callback: sb3.BaseCallback) -> None:
-        self.model, self.callback = model, callback
+        self.model = model
+        self.callback = callback
+        self.own_callback = _own_callback(callback)
         self._members = list(_ticked(callback))
         self._bars = [member for member in self._members if isinstance(member, sb3.ProgressBarCallback)]
         self._steps = self._ticks = 0
@@ -71,13 +74,34 @@ class Clock:
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Any]] = []
         self._own = not all(map(_is_stock, self._members))
 
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.callback.on_training_start({"self": self.model, "total_timesteps": self.model._total_timesteps}, globals())
+        try:
+            yield
+        except BaseException:
+            for member in self._bars:  # One left open would keep hold of the terminal.
+                member.pbar.close()
+            raise
+        self.record_episodes()
+
+    def end(self) -> None:
+        self.callback.on_training_end()
+
+    def rollout(self, play: Callable[[], Episodes]) -> Episodes:
+        self.callback.on_rollout_start()
+        episodes = play()
+        self._replay(episodes)
+        self.callback.on_rollout_end()
+        return episodes
+
     def live_step(self, variables: dict[str, Any]) -> None:
         """Pass on one real step of the VecEnv."""
         self._live = True
         self.model.num_timesteps += self.model.n_envs
         self._tick(variables)
 
-    def replay(self, episodes: Episodes) -> None:
+    def _replay(self, episodes: Episodes) -> None:
         """Tick through the steps of these episodes, unless they were live. Less than a tick is carried forward."""
         lengths = episodes.lengths.copy()
         ends = self._steps + lengths.cumsum()
@@ -92,15 +116,12 @@ class Clock:
     def finish(self) -> None:
         """Count the steps still carried, as a last tick."""
         self._run_to(-(-self._steps // self.model.n_envs))
+        self.show_progress(1.0)
 
     def show_progress(self, fraction: float) -> None:
+        self.model._current_progress_remaining = 1 - fraction
         for member in self._bars:
-            member.pbar.update(round(min(fraction, 1.0) * member.pbar.total) - member.pbar.n)
-
-    def close_progress_bars(self) -> None:
-        """After an error. A bar left open would keep hold of the terminal."""
-        for member in self._bars:
-            member.pbar.close()
+            member.pbar.update(round(fraction * member.pbar.total) - member.pbar.n)
 
     def record_episodes(self) -> list[tuple[int, dict[str, Any]]]:
         """Put the episodes that have ended into SB3's buffers. Returns the slot and info of those in the last tick."""
@@ -136,10 +157,12 @@ class Clock:
             if self._ticks < last_tick:
                 self.model.num_timesteps += n_envs
                 self._ticks += 1
-                dones, infos = np.zeros(n_envs, bool), [{} for _ in range(n_envs)]  # type: ignore[var-annotated]
+                dones = np.zeros(n_envs, bool)
+                infos: list[dict[str, Any]] = [{} for _ in range(n_envs)]
                 if self._next_end() <= self._ticks:
                     for slot, info in self.record_episodes():
-                        dones[slot], infos[slot] = True, info
+                        dones[slot] = True
+                        infos[slot] = info
                 self._tick({"dones": dones, "infos": infos})
 
     def _tick(self, variables: dict[str, Any]) -> None:
@@ -161,8 +184,5 @@ class Clock:
         period = getattr(member, "eval_freq", None) or getattr(member, "save_freq", 0)
         if period > 0:
             return period - member.n_calls % period if period % 1 == 0 else 1
-        return (
-            1
-            if isinstance(member, sb3.StopTrainingOnRewardThreshold | sb3.StopTrainingOnNoModelImprovement)
-            else math.inf
-        )
+        acts_always = isinstance(member, sb3.StopTrainingOnRewardThreshold | sb3.StopTrainingOnNoModelImprovement)
+        return 1 if acts_always else math.inf

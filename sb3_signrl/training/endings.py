@@ -26,7 +26,7 @@ class Endings:
         if own is not None:
             self.latest = episodes, own
 
-    def warn_if_early(self) -> None:
+    def warn_if_early(self, stacklevel: int) -> None:
         """Reaching a goal also ends an episode early. But that takes a while, and is not fined."""
         if self.latest is None or not self.longest_total < 0:
             return
@@ -46,5 +46,5 @@ class Endings:
                 f"{episodes.lengths[own].mean():.0f} step(s), and the longest episodes score {self.longest_total:.4g} "
                 f"in {self.longest:.0f}. Unless that ending is the goal, make its penalty larger than the cost of a "
                 "whole episode, or add a bonus to each step.",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sb3_signrl import rollout
 from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.forward import CHOOSE, SQUASH, Architecture
+from sb3_signrl.controllers.heads import CHOOSE, SQUASH, Head
 from sb3_signrl.loop import Loop
 from sb3_signrl.loop.parts import Normalize, Unknown
 from sb3_signrl.policies import MlpPolicy
@@ -73,7 +73,7 @@ def imitate(
     :param measured: The inputs whose normalisation is to be fitted too.
     """
     check_count("n_steps", n_steps, lowest=2)
-    net = policy.lower()[0].architecture
+    head = policy.lower().controller.head
     rng = np.random.default_rng(seed)
     if access.describe().statistics and not teacher.has_statistics:
         _watch(policy, teacher, n_steps, rng)  # The statistics must settle before the policy is fitted behind them.
@@ -81,12 +81,12 @@ def imitate(
     with access.statistics_held():
         inputs, targets = _watch(policy, teacher, n_steps, rng)
 
-    own = policy.lower()[1]
+    own = policy.lower().parameters
     spread = inputs.std(axis=0)
     own.mean[0, measured] = inputs.mean(axis=0)[measured]
     # A wide scale keeps the hidden units nearly linear, so the fit holds beyond what was seen.
-    own.gain[0, measured] = np.divide(0.5, spread, out=np.zeros_like(spread), where=spread > 0)[measured]
-    normalised = torch.as_tensor((inputs - own.mean) * own.gain, dtype=torch.float32)
+    own.input_scale[0, measured] = np.divide(0.5, spread, out=np.zeros_like(spread), where=spread > 0)[measured]
+    normalised = torch.as_tensor((inputs - own.mean) * own.input_scale, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for module in policy.modules():
         if isinstance(module, torch.nn.Linear):
@@ -98,18 +98,18 @@ def imitate(
     def loss() -> Any:
         optimizer.zero_grad()
         decay = 1e-6 * sum(parameter.square().sum() for parameter in policy.parameters())
-        value = _mismatch(net, policy.outputs(normalised), targets) + decay
+        value = _mismatch(head, policy.outputs(normalised), targets) + decay
         value.backward()
         return value
 
     optimizer.step(loss)
     optimizer.zero_grad()
-    network, fitted = policy.lower()
-    actions = network.act(fitted, inputs)[0]
-    if net.head != SQUASH:
+    controller, fitted = policy.lower()
+    actions = controller.act(fitted, inputs)[0]
+    if head.kind != SQUASH:
         return float(np.mean(actions == targets))
     # The floor is for a teacher that holds an action constant.
-    variance = np.maximum(targets.var(axis=0), (0.01 * (net.high - net.low)) ** 2 * (np.ptp(targets, axis=0) == 0))
+    variance = np.maximum(targets.var(axis=0), (0.01 * (head.high - head.low)) ** 2 * (np.ptp(targets, axis=0) == 0))
     return float(1 - np.mean(np.square(actions - targets) / np.maximum(variance, 1e-300)))
 
 
@@ -117,33 +117,37 @@ def _watch(
     policy: MlpPolicy, teacher: Teacher, n_steps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Encoded observations, and what the teacher does at each."""
-    net, space, venv = policy.lower()[0].architecture, policy.action_space, teacher.venv
-    inputs, targets, decode = [], [], encoding.decoder(space)
+    head = policy.lower().controller.head
+    space = policy.action_space
+    venv = teacher.venv
+    decode = encoding.decoder(space)
+    inputs = []
+    targets = []
     venv.seed(int(rng.integers(2**31)))
     observations: Any = venv.reset()
     dones = np.ones(venv.num_envs, bool)
     for _ in range(-(-n_steps // venv.num_envs)):
         answers = teacher.act(observations, dones)
         actions = np.array(answers, dtype=float).reshape(venv.num_envs, -1)
-        if actions.shape[1] != len(net.low) or not np.isfinite(actions).all():
+        if actions.shape[1] != len(head.low) or not np.isfinite(actions).all():
             raise ValueError(f"`controller` returned {answers[0]!r}. It must return a finite action of {space}.")
-        actions = np.clip(actions, net.low, net.high)
+        actions = np.clip(actions, head.low, head.high)
         inputs.append(encoding.encode(policy.observation_space, observations))
         targets.append(actions)
-        detours = rng.uniform(net.low, net.high, actions.shape)
+        detours = rng.uniform(head.low, head.high, actions.shape)
         taken = np.where(
-            rng.random((venv.num_envs, 1)) < _DETOURS, detours if net.head == SQUASH else detours.round(), actions
+            rng.random((venv.num_envs, 1)) < _DETOURS, detours if head.kind == SQUASH else detours.round(), actions
         )
         observations, _, dones, _ = venv.step(decode(taken.reshape(-1, *(space.shape or ()))))
     return np.vstack(inputs), np.vstack(targets)
 
 
-def _mismatch(net: Architecture, outputs: torch.Tensor, actions: np.ndarray) -> Any:
-    if net.head == CHOOSE:
-        groups = outputs.split((net.high - net.low + 1).astype(int).tolist(), dim=1)
-        return sum(map(functional.cross_entropy, groups, torch.as_tensor(actions - net.low).long().T, strict=True))
-    share = torch.as_tensor((actions - net.low) / np.maximum(net.high - net.low, 1e-30), dtype=torch.float32)
-    if net.head == SQUASH:
+def _mismatch(head: Head, outputs: torch.Tensor, actions: np.ndarray) -> Any:
+    if head.kind == CHOOSE:
+        groups = outputs.split(head.groups, dim=1)
+        return sum(map(functional.cross_entropy, groups, torch.as_tensor(actions - head.low).long().T, strict=True))
+    share = torch.as_tensor((actions - head.low) / np.maximum(head.high - head.low, 1e-30), dtype=torch.float32)
+    if head.kind == SQUASH:
         # Relative to the controller's own activity, which may be a sliver of the range.
         return functional.mse_loss(outputs.tanh(), 2 * share - 1) / (4 * share.var(dim=0).mean() + 1e-8)
     return functional.binary_cross_entropy_with_logits(outputs, share)

@@ -1,12 +1,12 @@
 """Training on in a loop whose statistics are not those that the policy was trained behind."""
 
+from sb3_signrl.controllers.base import Lowered
 from sb3_signrl.loop.folding import fold_lines
 from sb3_signrl.loop.parts import Normalize, Repeat, ScaleAction
 from sb3_signrl.loop.record import LOST_STATISTICS, Loop
-from sb3_signrl.policies import MlpPolicy
 
 
-def adapt_to(policy: MlpPolicy, trained: Loop, now: Loop) -> None:
+def adapt_to(policy: Lowered, trained: Loop, now: Loop) -> None:
     """Statistics that are gone become the policy's own. Any other change of them is refused."""
     then = [part.name for part in trained.parts if isinstance(part, Normalize) or part == LOST_STATISTICS]
     # An old file tells only of VecNormalize.
@@ -15,7 +15,7 @@ def adapt_to(policy: MlpPolicy, trained: Loop, now: Loop) -> None:
         return
     observing = [part for part in trained.parts if not isinstance(part, Repeat | ScaleAction)]
     if present == then[:-1] and isinstance(observing[-1], Normalize):
-        fold_lines(*policy.lower(), observing[-1])
+        fold_lines(*policy, observing[-1])
         return
     before = " and ".join(then) or "no normalising wrapper"
     raise ValueError(

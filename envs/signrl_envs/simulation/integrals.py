@@ -2,11 +2,11 @@
 Integrals of the tracking error, with anti-windup by conditional integration.
 
 An integral may not grow while every action rests on a bound that its error does not point away from.
+The three rules use only operators, so that export can write the same ones in C and ONNX.
 """
 
 from typing import Any
 
-import numpy as np
 from numba.extending import register_jitable
 
 SATURATION = 0.02
@@ -14,14 +14,15 @@ SATURATION = 0.02
 
 
 @register_jitable
-def is_saturated(action: Any, low: Any, high: Any) -> Any:
-    return abs(2.0 * action - (high + low)) >= (1.0 - SATURATION) * (high - low)
-
-
-@register_jitable
 def bound_side(action: Any, low: Any, high: Any) -> Any:
     """1 on the upper bound, -1 on the lower, and 0 between them."""
-    return np.copysign(1.0, 2.0 * action - (high + low)) * is_saturated(action, low, high)
+    offset = 2.0 * action - (high + low)
+    reach = (1.0 - SATURATION) * (high - low)
+    return 1.0 * (offset >= reach) - 1.0 * (offset <= -reach)
+
+
+def is_saturated(action: Any, low: Any, high: Any) -> Any:
+    return bound_side(action, low, high) != 0.0
 
 
 @register_jitable
@@ -35,7 +36,12 @@ def is_blocked(side: Any, direction: Any, error: Any) -> Any:
 
 
 @register_jitable
+def winds_up(blocked: Any, before: Any, after: Any) -> Any:
+    return blocked & (abs(after) > abs(before))
+
+
+@register_jitable
 def integrate(integral: float, error: float, dt: float, limit: float, blocked: bool) -> float:
     """Add one sample. The integral stays within its limit."""
     proposed = min(max(integral + dt * error, -limit), limit)
-    return integral if blocked and abs(proposed) > abs(integral) else proposed
+    return integral if winds_up(blocked, integral, proposed) else proposed

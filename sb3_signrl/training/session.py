@@ -1,0 +1,158 @@
+"""One call of `learn`, apart from the search: its back end, callbacks, budget, logs and warnings."""
+
+import contextlib
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import configure_logger, safe_mean
+
+from sb3_signrl import rollout
+from sb3_signrl.controllers.tally import SATURATED
+from sb3_signrl.machine import n_cores
+from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
+from sb3_signrl.search.generation import Search, Trial
+from sb3_signrl.search.state import SearchState
+from sb3_signrl.training.budget import Budget
+from sb3_signrl.training.clock import Clock
+from sb3_signrl.training.endings import Endings
+
+_CALLER = 4  # The stack level of the user's code, from a method here that `learn` calls through a context manager.
+
+
+class _Generation(NamedTuple):
+    before: SearchState
+    after: SearchState
+    trial: Trial
+    episodes: Episodes
+
+
+class Session:
+    """:param model: The SIGNRL that learns."""
+
+    backend: Backend
+
+    def __init__(self, model: Any, search: Search, budget: Budget, callback: BaseCallback) -> None:
+        self.model = model
+        self.search = search
+        self.budget = budget
+        self.clock = Clock(model, callback)
+        self._endings = Endings()
+        self._latest: _Generation | None = None
+        self._surveyed = False
+
+    @contextlib.contextmanager
+    def running(self, access: rollout.Access) -> Iterator[None]:
+        """A callback or the time limit may end the block early."""
+        model = self.model
+        with self.clock.running(), self._open_backend(access) as self.backend:
+            with contextlib.suppress(Stop):
+                yield
+                self.clock.finish()
+            self.backend.confirm(model.search_state.champion)
+        if self._latest and self.budget.log_interval is not None:
+            model.dump_logs()
+        if not model.loop.fingerprint:  # A plant charges for crashing.
+            self._endings.warn_if_early(_CALLER + 1)
+
+    def is_over(self) -> bool:
+        return not self._surveyed and self.budget.fraction() >= 1  # However small the budget, a survey trains nothing.
+
+    def play(self, trial: Trial) -> Episodes:
+        return self.clock.rollout(lambda: self.backend.run(*trial))
+
+    def account(self, before: SearchState, trial: Trial, episodes: Episodes, is_generation: bool) -> None:
+        """The search has accepted these episodes."""
+        model = self.model
+        after = model.search_state
+        self.backend.commit(episodes)
+        self._surveyed = not is_generation
+        if episodes.infos:
+            has_played = is_generation and not before.scouting
+            self._endings.watch(episodes, self.search.played_by_policy(trial, episodes) if has_played else None)
+        if self.budget.steps == 0:
+            self.budget.warn_if_short(episodes.lengths.mean() * model.n_particles * self.search.n_episodes(after))
+        if before.starts_repeat and not after.starts_repeat:
+            warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
+        self.budget.spend(after.steps - before.steps, is_generation)
+        used = min(self.budget.fraction(), 1.0)
+        self.clock.show_progress(used)
+        if is_generation:
+            self._latest = _Generation(before, after, trial, episodes)
+            if model.logger.output_formats and used < 1 and self.budget.log_is_due():
+                model.dump_logs()
+
+    def figures(self) -> dict[str, float]:
+        """Of the latest generation."""
+        if not self._latest:
+            return {}
+        episodes = self._latest.episodes
+        saturation = float(np.nansum(episodes.tallies[:, SATURATED]) / episodes.lengths.sum())
+        return self.search.figures(*self._latest) | {"saturation": saturation}
+
+    @contextlib.contextmanager
+    def _open_backend(self, access: rollout.Access) -> Iterator[Backend]:
+        s = self.search.settings
+        own = self.clock.own_callback
+        forced = own and s.backend == "auto"
+        if forced and access.has_whole_episodes:
+            warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=_CALLER + 2)
+        with rollout.open_backend(
+            "stepped" if forced else s.backend,
+            access,
+            self.search.controller,
+            Rules(float(s.gamma), s.horizon, s.episode_limit, self.budget.deadline),
+            s.n_threads or n_cores(),
+            self.clock.live_step if own else None,
+        ) as (backend, reason):
+            self.model.backend_used = backend.name
+            reason = f"{own} may need each step" if forced else reason
+            self.model.logger.info(f"Using the {backend.name} back end: {reason}.")
+            yield backend
+
+
+def start_counters(model: Any, steps: int, reset: bool, tb_log_name: str) -> None:
+    """As SB3's `_setup_learn`, less its reset of the env, which would skip an episode and move VecNormalize."""
+    model.start_time = time.time_ns()
+    if model.ep_info_buffer is None or reset:
+        model.ep_info_buffer = deque(maxlen=model._stats_window_size)
+        model.ep_success_buffer = deque(maxlen=model._stats_window_size)
+    if reset:
+        model.num_timesteps = model._episode_num = 0
+    model._num_timesteps_at_start = model.num_timesteps
+    model._total_timesteps = model.num_timesteps + steps
+    if not model._custom_logger:
+        model._logger = configure_logger(model.verbose, model.tensorboard_log, tb_log_name, reset)
+
+
+def write_logs(model: Any, session: Session | None) -> None:
+    record = model.logger.record
+    if session:
+        session.clock.record_episodes()
+        for name, value in session.figures().items():
+            record(f"swarm/{name}", value)
+    if model.ep_info_buffer:
+        record("rollout/ep_rew_mean", safe_mean([info["r"] for info in model.ep_info_buffer]))
+        record("rollout/ep_len_mean", safe_mean([info["l"] for info in model.ep_info_buffer]))
+    if model.ep_success_buffer:
+        record("rollout/success_rate", safe_mean(model.ep_success_buffer))
+    elapsed = max(time.time_ns() - model.start_time, 1) / 1e9
+    record("time/fps", int((model.num_timesteps - model._num_timesteps_at_start) / elapsed))
+    record("time/iterations", model.generation, exclude="tensorboard")
+    record("time/time_elapsed", int(elapsed), exclude="tensorboard")
+    record("time/total_timesteps", model.num_timesteps, exclude="tensorboard")
+    model.logger.dump(step=model.num_timesteps)
+
+
+_SLOW_CALLBACK = (
+    "The callback {} may need each real step, so SIGNRL is using its slowest back end. If it reads none of "
+    'new_obs, actions and rewards and does not change the env, pass backend="compiled" or "episodes".'
+)
+_UNCOMMON_STARTS = (
+    "This env gave different starts for equal seeds, so particles cannot be compared on the same episodes. SIGNRL "
+    "will score each on at least three unless `n_eval_episodes` is set. It learns faster if `reset` honours its seed."
+)
