@@ -46,13 +46,13 @@ def __getattr__(name: str) -> Any:
 
 
 gym.register("ContinuousCartPole-v0", "signrl_envs.tasks.cartpole:ContinuousCartPoleEnv", max_episode_steps=200)
-for _name, _steps in {
+_CLASSIC_STEPS = {
     "CartPole-v1": 500,
     "Pendulum-v1": 200,
     "MountainCar-v0": 200,
     "MountainCarContinuous-v0": 999,
     "Acrobot-v1": 500,
-}.items():
-    gym.register(
-        f"signrl/{_name}", "signrl_envs.tasks.classic:ClassicEnv", max_episode_steps=_steps, kwargs={"name": _name}
-    )
+}
+_CLASSIC = "signrl_envs.tasks.classic:ClassicEnv"
+for _name, _steps in _CLASSIC_STEPS.items():
+    gym.register(f"signrl/{_name}", _CLASSIC, max_episode_steps=_steps, kwargs={"name": _name})

@@ -1,4 +1,4 @@
-"""A wrapper that pushes an env about."""
+"""A wrapper that adds input disturbances to an env."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +23,18 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env, schedule: Sequence[Event] | Event = PAPER_SCHEDULE) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, schedule=schedule)
         super().__init__(env)
-        plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
-        continuous = isinstance((env.unwrapped if plant else env).action_space, gym.spaces.Box)
+        self._plant_env = env.unwrapped if isinstance(env.unwrapped, PlantEnv) else None
+        plant = self._plant_env.plant if self._plant_env else None
+        continuous = isinstance((self._plant_env or env).action_space, gym.spaces.Box)
         if not (continuous or (plant and plant.asks_for("d"))):
             raise ValueError(
                 f"`env` has the action space {env.action_space}, to which a disturbance cannot be added. "
                 "Use Box actions, or a plant whose equations ask for `d`."
             )
         self._shape = (plant.sizes.disturbances,) if plant else env.action_space.shape or ()
-        self._plant_env = env.unwrapped if isinstance(env.unwrapped, PlantEnv) else None
         self.schedule = schedule
-        self._seed, self._step = np.zeros(1, np.int64), np.zeros(1)
+        self._seed = np.zeros(1, np.int64)
+        self._step = np.zeros(1)
         self._first_event = 0
 
     @property
@@ -52,15 +53,19 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._seed[0] = self._plant_env.simulation.lanes.seed[0]
         else:
             # Follows on from the last seed given, and leaves the env's own generator alone.
-            self._seed[0] = np.random.default_rng(self._seed[0] or None if seed is None else seed).integers(1, 2**63)
+            if seed is None:
+                seed = self._seed[0] or None
+            self._seed[0] = np.random.default_rng(seed).integers(1, 2**63)
+        self._step[0] = 0
         # Stacked wrappers number their events in one series, so that their noise is independent.
-        self._step[0], self._first_event, inner = 0, 0, self.env
+        self._first_event = 0
+        inner = self.env
         while isinstance(inner, gym.Wrapper):
             self._first_event += len(inner.events) if isinstance(inner, DisturbanceWrapper) else 0
             inner = inner.env
         return result
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+    def step(self, action: Any) -> Any:
         df = np.zeros(self._shape)
         add_events(self.events, self._first_event, self._seed, self._step, df.reshape(-1, 1))
         if self._plant_env:
@@ -68,12 +73,12 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             outer = disturbance.copy()
             disturbance += df
             try:
-                observation, reward, terminated, truncated, info = self.env.step(action)
+                *transition, info = self.env.step(action)
             finally:
                 disturbance[:] = outer
         else:
             space: Any = self.action_space
             force = (np.clip(action, space.low, space.high) + df).astype(space.dtype)
-            observation, reward, terminated, truncated, info = self.env.step(force)
+            *transition, info = self.env.step(force)
         self._step[0] += 1
-        return observation, reward, terminated, truncated, {**info, "df": df + info["df"] if "df" in info else df}
+        return *transition, {**info, "df": df + info["df"] if "df" in info else df}

@@ -33,7 +33,8 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
             raise ValueError(f"`render_mode` is {render_mode!r}. Choose from {self.metadata['render_modes']}.")
         plant = plant.replace(**changes)
         self.simulation = Simulation(plant, compiled=is_built_in(plant))
-        self.action_space, self.observation_space = plant.action_space(), plant.observation_space()
+        self.action_space = plant.action_space()
+        self.observation_space = plant.observation_space()
         self.render_mode = render_mode
         self.metadata = {**self.metadata, "render_fps": min(max(round(1 / plant.sample_time), 10), 100)}
         self._episode = _Episode(self.simulation)
@@ -67,22 +68,22 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
         if "simulation" not in vars(self) or name == "step" or not (name in self.plant.params or name in _FIELDS):
             return super().__setattr__(name, value)
         plant = self.plant.replace(**{name: value})
-        if name not in (*plant.params, *ENV_SETTINGS) or (plant.functions, plant.sizes) != (
-            self.plant.functions,
-            self.plant.sizes,
-        ):
+        same_code = plant.functions == self.plant.functions and plant.sizes == self.plant.sizes
+        if name not in (*plant.params, *ENV_SETTINGS) or not same_code:
             raise ValueError(
                 f"`{name}` cannot become {value!r} on a live env. Make a new one with `plant.make({name}=...)`."
             )
         self.simulation.configure(plant)
-        self.edits[name], lanes = value, self.simulation.lanes
+        self.edits[name] = value
+        lanes = self.simulation.lanes
         for values, ranges in ((lanes.params, lanes.params_range), (lanes.reference, lanes.reference_range)):
             values[:, 0] = np.clip(values[:, 0], *ranges)  # The running episode follows too.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         """Start an episode, from `options["state"]` if that is given."""
         super().reset(seed=seed)
-        self._follow_edits()
+        if self._watcher and self._watcher.has_changed():
+            self.simulation.configure(self.plant)  # An edited global may change the substeps or the costs.
         lanes = self.simulation.lanes
         lanes.seed[0] = self.np_random.integers(2**63) if seed is None else seed % 2**63
         usual = lanes.start_range.copy()
@@ -97,28 +98,24 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
             self.render()
         return self._episode.observation.astype(np.float32), {}
 
-    def _follow_edits(self) -> None:
-        """An edited global may change the substeps that are needed, or the size of the costs."""
-        if self._watcher and self._watcher.has_changed():
-            self.simulation.configure(self.plant)
-
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        episode = self._episode
-        episode.take(action)
+        self._episode.take(action)
         if self.render_mode == "human":
             self.render()
-        alive = episode.alive.item(0)
-        info = {"failed": True} if not alive and episode.failed.item(0) else {}
-        return episode.observation.astype(np.float32), episode.reward.item(0), not alive, False, info
+        lanes = self.simulation.lanes
+        alive = lanes.alive.item(0)
+        info = {"failed": True} if not alive and lanes.failed.item(0) else {}
+        return self._episode.observation.astype(np.float32), lanes.reward.item(0), not alive, False, info
 
     def render(self) -> Any:
         if self.render_mode is None:
             return gym.logger.warn('There is nothing to render. Make the env with render_mode="rgb_array" or "human".')
-        from signrl_envs import drawing  # pygame is slow to import.
+        from signrl_envs.tasks import drawing  # pygame is slow to import.
 
         lanes = self.simulation.lanes
-        p = self.plant.nominal_params()._make(lanes.params[:, 0].tolist())
-        u, d = lanes.applied[:, 0].copy(), lanes.felt[:, 0].copy()
+        p = self.plant.params_type(*lanes.params[:, 0].tolist())
+        u = lanes.applied[:, 0].copy()
+        d = lanes.felt[:, 0].copy()
         if self.plant.draw:
             picture = self.plant.draw(self.state.copy(), u, d, p)
         else:
@@ -135,13 +132,12 @@ class PlantEnv(gym.Env[np.ndarray, Any]):
 
 
 class _Episode:
-    """Lane 0 of a simulation, through views made once, since making them costs more than a step."""
+    """Lane 0 of a simulation. Its views are made once, since making them costs more than a step."""
 
     def __init__(self, simulation: Simulation) -> None:
-        lanes = simulation.lanes
         self.simulation = simulation
-        self.observation, self.action = lanes.observation[:, 0], lanes.action[:, 0]
-        self.reward, self.alive, self.failed = lanes.reward, lanes.alive, lanes.failed
+        self.observation = simulation.lanes.observation[:, 0]
+        self.action = simulation.lanes.action[:, 0]
         self.choices = range(actions) if isinstance(actions := simulation.plant.actions, int) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,5 +150,5 @@ class _Episode:
         if self.choices and values[0] not in self.choices:
             raise ValueError(f"`action` is {action!r}. Give a whole number from 0 to {self.choices[-1]}.")
         self.action[:] = values
-        self.alive[0] = 1.0  # As in Gymnasium's envs, stepping past the end goes on simulating.
+        self.simulation.lanes.alive[0] = 1.0  # As in Gymnasium's envs, stepping past the end goes on simulating.
         self.simulation.advance()

@@ -2,9 +2,9 @@
 
 import dataclasses
 import inspect
-import keyword
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -14,10 +14,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.interpreter import interpreted
-from signrl_envs.ranges import Uniform, Value, Values, check_count, is_finite, limits, nominal
-
-type Function = Callable[..., Any]
+from signrl_envs.ranges import Uniform, Value, Values, check_count, limits, nominal
 
 ARGUMENTS = {
     "dynamics": ("x", "u", "p", "t", "d", "w"),
@@ -33,9 +32,7 @@ ARGUMENTS = {
 }
 """The arguments that each of a plant's functions may ask for."""
 
-INTEGRATORS = ("euler", "semi-implicit", "rk4", "rk4-free")
 MAX_DELAY = 255
-MAX_STATES = 200
 LARGEST_STATE = 1e30  # Beyond this a plant has diverged: observations must fit in float32.
 ENV_SETTINGS = ("start", "reference", "delay", "initial_action", "sensor_noise", "dt", "substeps", "max_cost")
 """What may be changed on a live env, beside the parameters."""
@@ -137,10 +134,12 @@ class Plant:
     draw: Function | None = None
 
     def __post_init__(self) -> None:
+        from signrl_envs import validation  # It imports this module.
+
         object.__setattr__(self, "params", dict(self.params))
-        self._check_functions()
-        self._check_settings()
-        self._check_lengths()
+        validation.check_functions(self)
+        validation.check_settings(self)
+        validation.check_lengths(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plant:
         return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.
@@ -181,9 +180,9 @@ class Plant:
     @property
     def observation_names(self) -> list[str]:
         n = self.sizes
-        measured = (
-            self.state_names if self.state_names and not self.observe else [f"y{i}" for i in range(n.measurements)]
-        )
+        measured = self.state_names
+        if self.observe or not measured:
+            measured = [f"y{i}" for i in range(n.measurements)]
         return [*measured, *(f"error{i}" for i in range(n.errors)), *(f"integral{i}" for i in range(n.integrals))]
 
     def arguments(self, role: str) -> tuple[str, ...]:
@@ -210,8 +209,8 @@ class Plant:
             return np.clip(np.zeros((2, len(low))), low, high)
         ends = limits("initial_action", self.initial_action, len(low))
         single = ends.astype(np.float32)  # As the bounds are.
-        is_choice = not isinstance(self.actions, int) or ends[0, 0] == ends[1, 0] == round(ends[0, 0])
-        if (single < low).any() or (single > high).any() or not is_choice:
+        is_valid = not isinstance(self.actions, int) or ends[0, 0] == ends[1, 0] == round(ends[0, 0])
+        if (single < low).any() or (single > high).any() or not is_valid:
             raise ValueError(f"`initial_action` is {self.initial_action!r}. Give an action within {self.actions!r}.")
         return ends
 
@@ -244,8 +243,7 @@ class Plant:
 
     def observation_space(self) -> spaces.Box:
         size = self.sizes.measurements + self.sizes.errors + self.sizes.integrals
-        # The largest float32 rather than infinity, of which Gymnasium's checker warns.
-        widest = float(np.finfo(np.float32).max) / 2
+        widest = float(np.finfo(np.float32).max) / 2  # Gymnasium's checker warns of infinity.
         bounds = np.clip(self.observation_bounds or [(-widest, widest)] * size, -widest, widest).astype(np.float32)
         if bounds.shape != (size, 2):
             raise ValueError(f"`observation_bounds` is {self.observation_bounds!r}. Give {size} pairs of (low, high).")
@@ -262,7 +260,7 @@ class Plant:
         values["w"] = np.zeros(self.n_noises if self.asks_for("w") else 0)
 
         def call(role: str, size: int | None = None) -> np.ndarray:
-            arguments = {name: values[name] if name in "pt" else values[name].copy() for name in self.arguments(role)}
+            arguments = {name: copy(values[name]) for name in self.arguments(role)}
             with np.errstate(all="ignore"):
                 result = interpreted(self.functions[role], role)(**arguments)
             if result is None or np.asarray(result).dtype.kind not in "biuf" or size not in (None, np.size(result)):
@@ -281,63 +279,3 @@ class Plant:
         for role in self.functions:
             call(role, sizes.returned_by(role))
         return sizes
-
-    def _check_functions(self) -> None:
-        for role in ARGUMENTS.keys() - {"reference"}:
-            if getattr(self, role) is not None and not callable(getattr(self, role)):
-                raise ValueError(f"`{role}` is {getattr(self, role)!r}. Give a function.")
-        for one, other in (("dynamics", "step"), ("cost", "reward")):
-            if (one in self.functions) == (other in self.functions):
-                raise ValueError(f"A plant needs either `{one}` or `{other}`. Give exactly one of them.")
-        for role in self.functions:
-            if unknown := [name for name in self.arguments(role) if name not in ARGUMENTS[role]]:
-                raise ValueError(
-                    f"`{role}` has an argument named {unknown[0]!r}. Arguments are passed by name: "
-                    f"use any of {', '.join(ARGUMENTS[role])} (x is the state, u the action, p the parameters)."
-                )
-
-    def _check_settings(self) -> None:
-        taken = {f.name for f in dataclasses.fields(self)} | {"state", "plant", "simulation", "edits", *dir(gym.Env)}
-        for name, value in self.params.items():
-            if not str(name).isidentifier() or keyword.iskeyword(name) or name[0] == "_" or name in taken:
-                raise ValueError(f"`params` has the name {name!r}, which is reserved or not an identifier. Rename it.")
-            if not (is_finite(value) or isinstance(value, Uniform)):
-                raise ValueError(
-                    f"Parameter `{name}` is {value!r}. Give a finite number or a Uniform; keep matrices in globals."
-                )
-            if name in self.positive and limits(name, value).min() <= 0:
-                raise ValueError(f"Parameter `{name}` is {value!r}. Give a positive number.")
-        for name in ("max_steps", "n_noises"):
-            check_count(name, getattr(self, name))
-        for name in ("substeps", "n_disturbances"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        for name, number, required in (("dt", self.dt, self.dynamics), ("max_cost", self.max_cost, False)):
-            if (required or number is not None) and not (number and is_finite(number) and number > 0):
-                raise ValueError(f"`{name}` is {number!r}. Give a positive number.")
-        if self.integrator not in INTEGRATORS:
-            raise ValueError(f"`integrator` is {self.integrator!r}. Choose from {INTEGRATORS}.")
-        if self.step and self.substeps not in (None, 1):
-            raise ValueError(f"`substeps` is {self.substeps}, but `step` is not integrated. Leave it out.")
-        delay = limits("delay", self.delay, 1)
-        if (delay % 1).any() or delay.min() < 0 or delay.max() > MAX_DELAY:
-            raise ValueError(f"`delay` is {self.delay!r}. Give whole samples, from 0 to {MAX_DELAY}.")
-
-    def _check_lengths(self) -> None:
-        states = limits("start", self.start).shape[1]
-        if not 1 <= states <= MAX_STATES:
-            raise ValueError(f"`start` has {states} entries. A plant has from 1 to {MAX_STATES} states.")
-        if self.integrator == "semi-implicit" and not (self.velocities and set(self.velocities) <= set(range(states))):
-            raise ValueError(
-                f"`velocities` is {self.velocities!r}. The semi-implicit integrator needs the indices "
-                "of the states that are velocities, as in (1, 3)."
-            )
-        if len(self.state_names) not in (0, states):
-            raise ValueError(f"`start` has {states} entries, but the states are {self.state_names}. Give one for each.")
-        _ = self.initial_action_range
-        if self.noise_levels.min() < 0:
-            raise ValueError(f"`sensor_noise` is {self.sensor_noise!r}. Give standard deviations, 0 or more.")
-        if self.integral_limits is not None and (
-            not self.output or limits("integral_limits", self.integral_limits, self.sizes.errors).min() <= 0
-        ):
-            raise ValueError(f"`integral_limits` is {self.integral_limits!r}. Give a positive limit for each `output`.")

@@ -11,7 +11,12 @@ from signrl_envs.ranges import Value, Values, limits
 from signrl_envs.simulation import noise
 
 # The columns of a table of events. Start, length and size take two each, for the ends of their range.
-_INPUT, _START, _LENGTH, _SIZE, _STD, _COLUMNS = 0, 1, 3, 5, 7, 8
+_INPUT = 0
+_START = 1
+_LENGTH = 3
+_SIZE = 5
+_STD = 7
+_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -75,15 +80,19 @@ def add_events(events: np.ndarray, first: int, seeds: np.ndarray, steps: np.ndar
 
     :param first: The number of the first row, which gives each row its own random numbers.
     """
-    earliest, latest = math.inf, 0.0
-    for k in range(len(steps)):
-        earliest, latest = min(earliest, steps[k]), max(latest, steps[k])
+    earliest = math.inf
+    latest = 0.0
+    for step in steps:
+        earliest = min(earliest, step)
+        latest = max(latest, step)
     for row in range(len(events)):
-        event, i = events[row], int(events[row, _INPUT])
+        event = events[row]
+        i = int(event[_INPUT])
         if latest + 1 <= event[_START] or earliest >= event[_START + 1] + event[_LENGTH + 1]:
             continue
-        # An event's inputs share its timing, but not its size or its noise.
-        timing, own = noise.DISTURBANCE + 4 * (first + row - i), noise.DISTURBANCE + 4 * (first + row)
+        # A row has 4 channels: start, length, size and noise. An event's inputs share the first two.
+        own = noise.DISTURBANCE + 4 * (first + row)
+        timing = own - 4 * i
         for k in range(len(seeds)):
             start = np.floor(noise.between(event[_START], event[_START + 1], seeds[k], timing))
             if start <= steps[k] < start + noise.between(event[_LENGTH], event[_LENGTH + 1], seeds[k], timing + 1):

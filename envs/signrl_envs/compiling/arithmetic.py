@@ -23,12 +23,7 @@ DOMAIN_LIMITED: tuple[Any, ...] = (
     *(np.sqrt, np.log, np.log2, np.log10, np.log1p, np.power, np.float_power, np.fmod),
     *(np.arcsin, np.arccos, np.arccosh, np.arctanh),
 )
-ROUNDINGS: dict[Any, Any] = {
-    round: np.rint,
-    math.trunc: np.trunc,
-    math.floor: np.floor,
-    math.ceil: np.ceil,
-}
+ROUNDINGS: dict[Any, Any] = {round: np.rint, math.trunc: np.trunc, math.floor: np.floor, math.ceil: np.ceil}
 LARGEST_EXACT = 2**53
 """Up to here a float holds every integer."""
 
@@ -69,12 +64,12 @@ def _power(operation: Function, strict: bool) -> Function:
         result = plain(exponent, base)
         if type(result) is complex and not isinstance(base, complex) and not isinstance(exponent, complex):
             result = math.nan
-        return _defined(result) if strict and isinstance(exponent, float) else result
+        return defined(result) if strict and isinstance(exponent, float) else result
 
     return apply
 
 
-def _defined(value: Any) -> Any:
+def defined(value: Any) -> Any:
     if np.any(value != value):
         raise DomainError
     return value
@@ -98,9 +93,7 @@ def operators(strict: bool) -> dict[str, Function]:
     return hooks
 
 
-def _total(function: Function) -> Function:
-    """A function of `math` that does not raise."""
-
+def _without_errors(function: Function) -> Function:
     def apply(*values: Any, **options: Any) -> Any:
         try:
             return function(*values, **options)
@@ -140,15 +133,14 @@ def _keeping_nan(choose: Function) -> Function:
 
 
 def _checked(function: Function) -> Function:
-    return lambda *values, **options: _defined(function(*values, **options))
+    return lambda *values, **options: defined(function(*values, **options))
 
 
 @functools.cache
 def functions(strict: bool) -> dict[int, Function]:
     """What to call in place of a library's function, by its id, since a callee need not be hashable."""
     power = _power(operator.pow, strict=False)
-    table: dict[Any, Function] = {}
-    table |= {function: _total(function) for function in vars(math).values() if type(function) is type(math.sin)}
+    table: dict[Any, Function] = {f: _without_errors(f) for f in vars(math).values() if type(f) is type(math.sin)}
     table |= {function: _rounding(function) for function in (int, *ROUNDINGS)}
     table |= {max: _keeping_nan(max), min: _keeping_nan(min)}
     table[pow] = lambda base, exp, mod=None: power(exp, base) if mod is None else pow(base, exp, mod)

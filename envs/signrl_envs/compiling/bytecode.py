@@ -13,6 +13,7 @@ from typing import Any
 type Instruction = tuple[str, int]
 
 _EXTRA_STACK = 2
+_TEMPLATE = next(dis.get_instructions(lambda: None))
 _UNARY = {"UNARY_NEGATIVE": "neg", "UNARY_INVERT": "invert"}
 
 
@@ -22,6 +23,14 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested(constant)
+
+
+def instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [use for part in nested(code) for use in dis.get_instructions(part)]
+
+
+def names(uses: list[dis.Instruction], opname: str) -> tuple[str, ...]:
+    return tuple(sorted({use.argval for use in uses if use.opname == opname}))
 
 
 def handler_line(code: types.CodeType) -> int | None:
@@ -80,8 +89,8 @@ def _encode(name: str, argument: int) -> bytes:
     n_bytes = 3 if opcode in dis.hasjump else max(1, (argument.bit_length() + 7) // 8)
     *high, low = argument.to_bytes(n_bytes)
     prefix = b"".join(bytes([dis.EXTENDED_ARG, byte]) for byte in high)
-    n_caches = dis._inline_cache_entries.get(name, 0)  # type: ignore[attr-defined]
-    return prefix + bytes([opcode, low]) + bytes(2 * n_caches)
+    instruction = _TEMPLATE._replace(opcode=opcode)
+    return prefix + bytes([opcode, low]) + bytes(instruction.end_offset - instruction.cache_offset)
 
 
 def _six_bit_groups(number: int) -> list[int]:

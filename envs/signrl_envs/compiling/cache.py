@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.serialize import dumps
 
 
 class _CheckedFiles(IndexDataCacheFile):
@@ -17,7 +17,7 @@ class _CheckedFiles(IndexDataCacheFile):
     """
 
     def save(self, key: Any, data: Any) -> None:
-        payload = self._dump((key, data))
+        payload = dumps((key, data))
         super().save(key, (hashlib.sha256(payload).digest(), payload))
 
     def load(self, key: Any) -> Any:
@@ -35,7 +35,7 @@ class _CheckedFiles(IndexDataCacheFile):
 
 
 class ForgivingCache(FunctionCache):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)

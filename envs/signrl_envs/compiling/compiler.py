@@ -1,6 +1,5 @@
 """Turns a plant into machine code that an env or a kernel calls by its address."""
 
-import contextlib
 import functools
 import linecache
 import math
@@ -9,7 +8,6 @@ import sys
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import numba
@@ -23,6 +21,7 @@ from signrl_envs.compiling.jit import inline, keep_on_disk
 from signrl_envs.compiling.lowering import Unsupported
 from signrl_envs.plant import Plant
 from signrl_envs.simulation import transition
+from signrl_envs.simulation.equations import adapt
 from signrl_envs.simulation.tuples import as_vector
 
 UNCOMPILED = 'To go on without compiling, pass backend="episodes" to SIGNRL.'
@@ -74,22 +73,16 @@ def compile_plant(plant: Plant) -> CFunc:
     """The plant as it is now, as a C function (record, lane, n_lanes) that returns 1 if it raised."""
     key = fingerprint(plant)
     if key not in _compiled:
-        with _explained():
+        try:
             _compiled[key] = _compile(plant, key)
+        except Unsupported as error:
+            line = linecache.getline(error.filename, error.line).strip()
+            place = f'\n  File "{error.filename}", line {error.line}\n    {line}' if error.filename else ""
+            raise PlantError(f"This plant cannot be compiled.{place}\n{error}\n{UNCOMPILED}") from None
     _compiled.move_to_end(key)
     if len(_compiled) > _KEPT:
         _compiled.popitem(last=False)
     return _compiled[key]
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as error:
-        line = linecache.getline(error.filename, error.line).strip()
-        place = f'\n  File "{error.filename}", line {error.line}\n    {line}' if error.filename else ""
-        raise PlantError(f"This plant cannot be compiled.{place}\n{error}\n{UNCOMPILED}") from None
 
 
 def _freeze(plant: Plant) -> tuple[dict[str, Any], list[types.CodeType]]:
@@ -121,15 +114,15 @@ def guarded({", ".join(arguments)}):
 
 def _compile(plant: Plant, key: str) -> CFunc:
     functions, codes = _freeze(plant)
+    advance = transition.build(plant, adapt(plant, functions, inline), inline)
     # A global rather than a closure, which Numba's disk cache could not recognise again.
-    entry = types.FunctionType(_entry.__code__, {**globals(), "advance": transition.build(plant, functions, inline)})
+    entry = types.FunctionType(_entry.__code__, {**globals(), "advance": advance})
     record = numba.types.CPointer(numba.from_dtype(transition.record_type(plant)))
     compiled = CFunc(entry, ((record, numba.int64, numba.int64), numba.int64), {}, {"error_model": "numpy"})
     if is_built_in(plant):
         keep_on_disk(compiled, entry, key)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NumbaWarning)
+        with warnings.catch_warnings(action="ignore", category=NumbaWarning):
             compiled.compile()
     except Unsupported:
         raise

@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import dis
 import enum
 import functools
 import hashlib
@@ -17,6 +16,8 @@ import numpy as np
 from signrl_envs.compiling import bytecode
 from signrl_envs.compiling.origins import GENERATORS, is_library
 
+type Names = tuple[str, ...]
+
 _DEEPEST_OBJECT = 6
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _SYMPY_DUMMY = re.compile(r"Dummy_\d+")  # Numbered in the order that a process makes them.
@@ -30,35 +31,30 @@ def digest(value: Any) -> str:
 
 
 @functools.lru_cache(1024)
-def _summary(code: types.CodeType) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+def _summary(code: types.CodeType) -> tuple[str, Names, Names]:
     """What the code does, without its file or lines; the globals that it reads; and the attributes."""
-    uses = [use for part in bytecode.nested(code) for use in dis.get_instructions(part)]
-    facts = [
-        (part.co_code, part.co_exceptiontable, part.co_names, part.co_varnames, part.co_freevars, part.co_argcount)
-        for part in bytecode.nested(code)
-    ]
-    constants = [c for part in bytecode.nested(code) for c in part.co_consts if not isinstance(c, types.CodeType)]
-    names = sorted({use.argval for use in uses if use.opname == "LOAD_GLOBAL"})
-    attributes = sorted({use.argval for use in uses if use.opname == "LOAD_ATTR"})
-    return _SYMPY_DUMMY.sub("", repr(facts)) + digest(constants), tuple(names), tuple(attributes)
+    parts = list(bytecode.nested(code))
+    facts = [(p.co_code, p.co_exceptiontable, p.co_names, p.co_varnames, p.co_freevars, p.co_argcount) for p in parts]
+    constants = [c for part in parts for c in part.co_consts if not isinstance(c, types.CodeType)]
+    text = _SYMPY_DUMMY.sub("", repr(facts)) + digest(constants)
+    uses = bytecode.instructions(code)
+    return text, bytecode.names(uses, "LOAD_GLOBAL"), bytecode.names(uses, "LOAD_ATTR")
 
 
 class _Reader:
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
-        self._seen: dict[
-            tuple[int, tuple[str, ...]], tuple[int, Any]
-        ] = {}  # The value is kept, so its id stays its own.
+        self._seen: dict[Any, tuple[int, Any]] = {}  # Holds each value, so that its id is not reused.
 
     def note(self, *facts: Any) -> None:
         self.hash.update(repr(facts).encode())
 
-    def read(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+    def read(self, value: Any, attributes: Names, depth: int) -> None:
         """Take in a value, of which the function at hand may read these attributes."""
         with contextlib.suppress(Exception):  # Users' objects may raise anything when looked into.
             self._read(value, attributes, depth)
 
-    def _read(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+    def _read(self, value: Any, attributes: Names, depth: int) -> None:
         if isinstance(value, enum.Enum):
             self.note(value.name)
             self.read((value.value, type(value)), attributes, depth)
@@ -78,7 +74,7 @@ class _Reader:
         elif self._is_new(value, () if isinstance(value, types.FunctionType) else attributes):
             self._read_inside(value, attributes, depth)
 
-    def _is_new(self, value: Any, attributes: tuple[str, ...]) -> bool:
+    def _is_new(self, value: Any, attributes: Names) -> bool:
         key = (id(value), attributes)
         if key in self._seen:
             self.note("again", self._seen[key][0])
@@ -86,7 +82,7 @@ class _Reader:
         self._seen[key] = (len(self._seen), value)
         return True
 
-    def _read_inside(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+    def _read_inside(self, value: Any, attributes: Names, depth: int) -> None:
         self.note(type(value).__name__)
         if isinstance(value, types.FunctionType):
             self._read_function(value)
@@ -118,7 +114,7 @@ class _Reader:
             with contextlib.suppress(ValueError):  # The cell is empty.
                 self.read(cell.cell_contents, attributes, 0)
 
-    def _read_object(self, value: Any, attributes: tuple[str, ...], depth: int) -> None:
+    def _read_object(self, value: Any, attributes: Names, depth: int) -> None:
         self._read_attributes(value, attributes, attributes, depth)
         if isinstance(value, types.ModuleType):
             return
@@ -137,7 +133,7 @@ class _Reader:
             if not names:
                 self.note(_ADDRESS.sub("", repr(value)))
 
-    def _read_attributes(self, value: Any, names: Iterable[str], attributes: tuple[str, ...], depth: int) -> None:
+    def _read_attributes(self, value: Any, names: Iterable[str], attributes: Names, depth: int) -> None:
         for name in sorted(names):
             with contextlib.suppress(Exception):
                 attribute = getattr(value, name)

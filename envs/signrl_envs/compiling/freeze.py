@@ -27,7 +27,7 @@ _KEEPS_STATE = "This keeps `{}` from one call to the next, but episodes run side
 
 
 class _Refused(Exception):
-    """A value that cannot be compiled. The arguments are the reason, and the attribute that holds it, if any."""
+    """A value that cannot be compiled."""
 
 
 class Snapshot:
@@ -51,14 +51,14 @@ class Snapshot:
         if original in self.copies:
             return self.copies[original]
         code = original.__code__
-        uses = [use for part in bytecode.nested(code) for use in dis.get_instructions(part)]
+        uses = bytecode.instructions(code)
         _check_statements(code, uses)
         self.has_limited_domain |= any(_may_be_root(*pair) for pair in itertools.pairwise(uses))
 
         scope: dict[str, Any] = {"__name__": original.__module__ or "__main__"}
         cells = tuple(types.CellType() for _ in code.co_freevars)
         copy = types.FunctionType(_with_small_integers(code), scope, original.__name__, None, cells)
-        attributes = {use.argval for use in uses if use.opname == "LOAD_ATTR"}
+        attributes = bytecode.names(uses, "LOAD_ATTR")
 
         def frozen(name: str, value: Any) -> Any:
             try:
@@ -70,20 +70,19 @@ class Snapshot:
                 line = next(filter(None, lines), code.co_firstlineno)
                 raise Unsupported(f"`{name}`: {error}", code.co_filename, line) from None
 
-        named_defaults = zip(
-            code.co_varnames[: code.co_argcount][::-1], (original.__defaults__ or ())[::-1], strict=False
-        )
-        copy.__defaults__ = tuple(frozen(name, value) for name, value in named_defaults)[::-1]
+        defaults = original.__defaults__ or ()
+        names = code.co_varnames[code.co_argcount - len(defaults) :]
+        copy.__defaults__ = tuple(map(frozen, names, defaults, strict=False))
         copy.__kwdefaults__ = {name: frozen(name, value) for name, value in (original.__kwdefaults__ or {}).items()}
         self.copies[original] = inline(copy, boundscheck=True, pipeline_class=PIPELINES[self.strict])
         visible = {**vars(builtins), **original.__globals__}
-        for name in sorted({use.argval for use in uses if use.opname == "LOAD_GLOBAL"} & visible.keys()):
+        for name in sorted(visible.keys() & bytecode.names(uses, "LOAD_GLOBAL")):
             scope[name] = frozen(name, visible[name])
         for name, cell, source in zip(code.co_freevars, cells, original.__closure__ or (), strict=True):
             cell.cell_contents = frozen(name, source.cell_contents)
         return self.copies[original]
 
-    def _value(self, value: Any, attributes: set[str], depth: int = 0) -> Any:
+    def _value(self, value: Any, attributes: tuple[str, ...], depth: int = 0) -> Any:
         if isinstance(getattr(value, "__self__", value), GENERATORS) or value is np.random:
             raise _Refused("Compiled random numbers would ignore the episode's seed. Ask for the noise `w` instead.")
         if isinstance(value, enum.Enum | enum.EnumType) or (isinstance(value, type) and hasattr(value, "_fields")):
@@ -112,7 +111,7 @@ class Snapshot:
             return value  # Numba will refuse it if it is used, and say where.
         # A module or an object of settings: copy the attributes that the function could be reading.
         namespace = types.ModuleType(getattr(value, "__name__", type(value).__name__))
-        for name in sorted(attributes):
+        for name in attributes:
             if hasattr(value, name):
                 setattr(namespace, name, self._value(getattr(value, name), attributes, depth + 1))
         return namespace

@@ -4,14 +4,13 @@ import functools
 import math
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from signrl_envs.compiling import arithmetic, bytecode
 from signrl_envs.compiling.origins import is_library
 
 
-def interpreted(function: Callable[..., Any], role: str) -> Callable[..., Any]:
+def interpreted(function: arithmetic.Function, role: str) -> arithmetic.Function:
     """The function, called by keyword. A lone NaN stands for a result that is all NaN."""
     callee = _translator(role in arithmetic.PREDICATES).callee
 

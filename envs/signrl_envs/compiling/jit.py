@@ -3,40 +3,47 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
 import numpy as np
+from numba.extending import overload
 
+from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.cache import ForgivingCache
 
 LANES = 32
 """Episodes simulated side by side: enough to hide the latency of a step, few enough to fill."""
 
+_INLINED = {"error_model": "numpy", "forceinline": True}
 
-def inline(function: Callable[..., Any], **options: Any) -> Any:
+
+def inline(function: Function, **options: Any) -> Any:
     """Compile a function that only compiled code calls. Inlined, it lets loops vectorise."""
-    return numba.njit(
-        function,
-        error_model="numpy",
-        forceinline=True,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        **options,
-    )
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_INLINED, **options)
 
 
-def jit(function: Callable[..., Any], nogil: bool = True) -> Any:
+def by_types(choose: Function) -> Any:
+    """Like `inline`, but `choose` picks the body from the types of the arguments."""
+
+    def function(*values: Any) -> Any:
+        raise NotImplementedError
+
+    function.__name__ = function.__qualname__ = choose.__name__
+    overload(function, jit_options=_INLINED, strict=False)(choose)
+    return function
+
+
+def jit(function: Function, nogil: bool = True) -> Any:
     """Compile a function that Python calls, and keep it on disk."""
     dispatcher = numba.njit(function, error_model="numpy", nogil=nogil, no_cfunc_wrapper=True)
     keep_on_disk(dispatcher, function)
     return dispatcher
 
 
-def keep_on_disk(compiled: Any, function: Callable[..., Any], key: str = "") -> None:
+def keep_on_disk(compiled: Any, function: Function, key: str = "") -> None:
     """
     Cache `compiled`, the Numba form of `function`.
 

@@ -5,7 +5,6 @@ A machine integer wraps round and has no NaN. So whatever could leave its range 
 and becomes an integer again where one is needed, as in an index.
 """
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +15,10 @@ from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.typed_passes import type_inference_stage
 from numba.core.untyped_passes import LiteralPropagationSubPipelinePass
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
-from signrl_envs.compiling.arithmetic import LARGEST_EXACT, DomainError
+from signrl_envs.compiling import arithmetic
+from signrl_envs.compiling.jit import by_types, inline
 from signrl_envs.compiling.origins import is_lambdified, is_library
 
 _WIDENED = (operator.mul, operator.pow, operator.floordiv, operator.mod, operator.truediv)
@@ -31,8 +31,6 @@ _INTEGER_ARGUMENTS = {  # The positions at which a callee of this name takes int
     **dict.fromkeys(("roll", "repeat", "diag"), (1,)),
     "linspace": (2,),
 }
-
-_overload = functools.partial(overload, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)
 
 
 class Unsupported(Exception):
@@ -58,14 +56,12 @@ def real(typing_context: Any, value: Any) -> Any:
     return result(value), generate
 
 
+@by_types
 def _whole(value: Any) -> Any:
     """Floats as integers, and anything else as it is."""
 
-
-@_overload(_whole)
-def _compiled_whole(value: Any) -> Any:
     def convert(value: Any) -> Any:
-        if not abs(value) <= LARGEST_EXACT:
+        if not abs(value) <= arithmetic.LARGEST_EXACT:
             raise ValueError
         return int(value)
 
@@ -74,38 +70,25 @@ def _compiled_whole(value: Any) -> Any:
     return convert if isinstance(value, types.Float) else lambda value: value
 
 
+@by_types
 def _truncated(value: Any) -> Any:
     """`int(value)`, which stays a float if it was one."""
-
-
-@_overload(_truncated)
-def _compiled_truncated(value: Any) -> Any:
     if isinstance(value, types.Float):
         return lambda value: np.trunc(value) + 0.0  # An integer has no -0.
     return lambda value: int(value)
 
 
+@inline
 def _shift_left(value: Any, places: Any) -> Any:
-    """`value << places`, which cannot overflow."""
+    return value * 2.0**places
 
 
-@_overload(_shift_left)
-def _compiled_shift_left(value: Any, places: Any) -> Any:
-    return lambda value, places: value * 2.0**places
+@inline
+def _integer_power(base: Any, exponent: Any) -> Any:
+    return base**exponent if exponent >= 0 else (1.0 / base) ** -exponent
 
 
-def defined(value: Any) -> Any:
-    """The value, unless it has a NaN."""
-
-
-@_overload(defined)
-def _compiled_defined(value: Any) -> Any:
-    def check(value: Any) -> Any:
-        if np.any(value != value):
-            raise DomainError
-        return value
-
-    return check
+defined = inline(arithmetic.defined)
 
 
 class _Editor:
@@ -153,7 +136,7 @@ class _Editor:
         raise Unsupported(reason, self.statement.loc.filename, self.statement.loc.line)
 
     def convert_operands(self, statement: Any) -> None:
-        """What is needed for the types to be found at all."""
+        """The edits that must come before type inference."""
         if isinstance(statement, ir.SetItem):
             statement.index = self.call(_whole, statement.index)
         if not isinstance(statement, ir.Assign):
@@ -242,15 +225,6 @@ class _Editor:
         is_global = isinstance(source, ir.Global | ir.FreeVar) and isinstance(source.value, np.ndarray)
         if is_global or (isinstance(kind, types.Array) and not kind.mutable):
             self.refuse("This edits an array that outlives the call. Copy it first, or keep it in the state `x`.")
-
-
-def _integer_power(base: Any, exponent: Any) -> Any:
-    """`base ** exponent` for an exponent of either sign."""
-
-
-@_overload(_integer_power)
-def _compiled_integer_power(base: Any, exponent: Any) -> Any:
-    return lambda base, exponent: base**exponent if exponent >= 0 else (1.0 / base) ** -exponent
 
 
 def _operator(expression: ir.Expr) -> Any:

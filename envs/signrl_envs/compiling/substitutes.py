@@ -2,32 +2,17 @@
 
 import functools
 import math
-import types
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import overload
+from numba import types
 
-from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, ROUNDINGS
-from signrl_envs.compiling.jit import inline
+from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, ROUNDINGS, Function
+from signrl_envs.compiling.jit import by_types, inline
 from signrl_envs.compiling.lowering import PIPELINES, defined, real
 from signrl_envs.simulation.tuples import as_floats
 from signrl_envs.tasks import trig
-
-type Function = Callable[..., Any]
-
-
-def _by_types(choose: Function) -> Function:
-    """A compiled function whose body `choose` picks from the types of its arguments."""
-
-    def function(*values: Any) -> Any:
-        raise NotImplementedError
-
-    function.__name__ = function.__qualname__ = choose.__name__
-    overload(function, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)(choose)
-    return function
 
 
 def _keeping_nan(choose: Function) -> Function:
@@ -43,29 +28,29 @@ def _keeping_nan(choose: Function) -> Function:
                 return math.nan
         return choose(values[0])
 
+    @by_types
     def extreme(*values: Any) -> Any:
-        kinds: Any = values[0] if len(values) == 1 and isinstance(values[0], numba.types.StarArgTuple) else values
-        if len(kinds) == 1 and isinstance(kinds[0], numba.types.BaseTuple):
-            return lambda *values: function(*values[0])
+        kinds: Any = values[0] if len(values) == 1 and isinstance(values[0], types.StarArgTuple) else values
+        if len(kinds) == 1 and isinstance(kinds[0], types.BaseTuple):
+            return lambda *values: extreme(*values[0])
         if len(kinds) == 1:
             return of_sequence
-        if any(isinstance(kind, numba.types.Float) for kind in kinds):
+        if any(isinstance(kind, types.Float) for kind in kinds):
             return of_numbers
         return lambda *values: choose(*values)
 
-    function = _by_types(extreme)
-    return function
+    return extreme
 
 
 def _rounding(original: Function, on_floats: Function) -> Function:
     def rounded(value: Any, digits: Any = None) -> Any:
-        if digits is not None and not isinstance(digits, numba.types.Omitted):
+        if digits is not None and not isinstance(digits, types.Omitted):
             return lambda value, digits=None: original(value, digits)
-        if isinstance(value, numba.types.Float):
+        if isinstance(value, types.Float):
             return lambda value, digits=None: on_floats(value) + 0.0  # An integer has no -0.
         return lambda value, digits=None: int(value)
 
-    return _by_types(rounded)
+    return by_types(rounded)
 
 
 def _without_pole(function: Function, pole: float) -> Function:
@@ -111,7 +96,7 @@ def _reduce(function: Any, values: Any) -> Any:
 
 
 def _reducer(function: Any) -> Any:
-    namespace = types.ModuleType(function.__name__)
+    namespace = ModuleType(function.__name__)
     vars(namespace)["reduce"] = inline(lambda values: _reduce(function, values))
     return namespace
 

@@ -1,4 +1,4 @@
-"""The net under compiled code: episodes are replayed in Python, and each step must come out the same."""
+"""Checks compiled code by replaying episodes in Python."""
 
 import weakref
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import numpy as np
 
 from signrl_envs.compiling.compiler import UNCOMPILED, PlantError
 from signrl_envs.simulation.simulator import Simulation
+from signrl_envs.simulation.survey import HOLDS
 
 _SIGNALS = {"state": "the next state", "reward": "the reward", "alive": "the end", "observation": "the observation"}
 _RANDOM_STEPS = 200
@@ -59,10 +60,10 @@ def verify_once(compiled: Simulation) -> None:
     plant = compiled.plant
     low, high = plant.action_bounds
     n_steps = min(plant.max_steps, _RANDOM_STEPS)
-    for seed, hold in enumerate((1, 6, 36, 216)):
+    for seed, hold in enumerate(HOLDS):
         shares = np.random.default_rng(seed).uniform(-0.2, 1.2, (n_steps, len(low))).clip(0, 1)
         actions = low + (high - low) * shares[np.arange(n_steps) // hold]
-        replay(
-            compiled, seed, ((action.round() if isinstance(plant.actions, int) else action, 0.0) for action in actions)
-        )
+        if isinstance(plant.actions, int):
+            actions = actions.round()
+        replay(compiled, seed, ((action, 0.0) for action in actions))
     _verified.add(compiled.code)

@@ -28,7 +28,7 @@ class Calibration(NamedTuple):
 
 @dataclass(frozen=True)
 class _Keyed:
-    """A plant that is told from others by all that its calibration depends on."""
+    """A plant, compared by all that its calibration depends on."""
 
     key: str
     plant: Plant = field(compare=False)
@@ -46,12 +46,14 @@ def calibrate(plant: Plant) -> Calibration:
 def _calibrate(keyed: _Keyed) -> Calibration:
     plant = keyed.plant
     probe = Probe(plant)
-    # Equations that draw random numbers of their own never converge.
-    substeps = plant.substeps or (1 if plant.step or not probe.repeats() else None)
+    substeps = plant.substeps
+    if substeps is None and (plant.step or probe.is_random()):  # Random equations never converge.
+        substeps = 1
     episodes = survey.explore(probe, substeps) if substeps is None or plant.max_cost is None else []
     substeps = substeps or survey.needed_substeps(probe, episodes)
-    max_cost = crash_cost = plant.max_cost
-    if max_cost is None or crash_cost is None:
+    if plant.max_cost:
+        max_cost = crash_cost = plant.max_cost
+    else:
         worst = survey.worst_cost(probe, episodes)
         max_cost = min(DIVERGENCE_FACTOR * worst, _LARGEST_COST)
         crash_cost = min(CRASH_FACTOR * worst, _LARGEST_COST)

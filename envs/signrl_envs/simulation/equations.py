@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.interpreter import interpreted
-from signrl_envs.plant import ARGUMENTS, Function, Plant
+from signrl_envs.plant import ARGUMENTS, Plant
 from signrl_envs.simulation.tuples import Vector, add_scaled, as_array, as_vector
 
 type Wrap = Callable[[Function], Any]
+"""Compiles a function, or leaves it as it is."""
 
 
 class Equations(NamedTuple):
@@ -15,7 +17,7 @@ class Equations(NamedTuple):
 
     dynamics: Any  # Or `step`.
     substep: Any  # From x, u, p, t, d, w, the time h and `bounces`, to the state after that time.
-    score: Any  # The cost or the reward.
+    cost: Any  # Or `reward`.
     failed: Any
     done: Any
     observe: Any
@@ -30,10 +32,7 @@ def as_python(plant: Plant) -> Equations:
 
 
 def adapt(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Equations:
-    """
-    :param functions: The plant's functions by role, either in Python or compiled.
-    :param wrap: Applied to each function made here: compiles it, or leaves it as it is.
-    """
+    """Give the plant's `functions`, in Python or compiled, the form of `Equations`."""
 
     def adapted(role: str, default: str = "like") -> Any:
         body = default
@@ -49,7 +48,7 @@ def adapt(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Equations
     return Equations(
         dynamics=dynamics,
         substep=wrap(_integrator(plant, dynamics, constrain, wrap)),
-        score=adapted("cost" if plant.cost else "reward"),
+        cost=adapted("cost" if plant.cost else "reward"),
         failed=adapted("failed"),
         done=adapted("done"),
         observe=adapted("observe", "x"),
@@ -74,14 +73,11 @@ def _integrator(plant: Plant, f: Any, constrain: Any, wrap: Wrap) -> Function:
             chosen[i] = others[i] if flags[i] else chosen[i]
         return as_vector(chosen, no)
 
-    def held(x: Vector, p: Any, bounces: Vector) -> Vector:
+    if plant.constrain and plant.integrator == "rk4":
         # A velocity reversed at an inner stage would cancel the motion, and the bounce would never come.
-        return where(bounces, x, constrain(x, p))
-
-    def free(x: Vector, p: Any, bounces: Vector) -> Vector:
-        return x
-
-    stage = wrap(held if plant.constrain and plant.integrator == "rk4" else free)
+        stage = wrap(lambda x, p, bounces: where(bounces, x, constrain(x, p)))
+    else:
+        stage = wrap(lambda x, p, bounces: x)
 
     def discrete(x: Vector, u: Vector, p: Any, t: float, d: Vector, w: Vector, h: float, bounces: Vector) -> Vector:
         return constrain(f(x, u, p, t, d, w), p)

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from signrl_envs.plant import LARGEST_STATE, Plant
+from signrl_envs.plant import ARGUMENTS, LARGEST_STATE, Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation.equations import as_python
 from signrl_envs.simulation.tuples import Vector
@@ -19,25 +19,31 @@ _N_SCATTERED = 128
 
 
 class Case(NamedTuple):
-    """All that a sample starts from."""
+    """The arguments of a plant's functions at one sample."""
 
     x: Vector
     p: Any
     r: Vector
     u: Vector
+    u_prev: Vector
+    d: Vector
     w: Vector
+    x_next: Vector = ()
+    t: float = 0.0
     step: int = 0
+
+    def at(self, x: Any) -> Case:
+        return self._replace(x=tuple(map(float, x)))
 
 
 class Probe:
-    """Calls a plant's functions on cases. Where one raises, its result is NaN: a probe may stray far."""
+    """Calls a plant's functions on cases. Where one raises, its result is NaN: a case may be far out of range."""
 
     def __init__(self, plant: Plant) -> None:
         self.plant = plant
         self.equations = as_python(plant)
         self.dt = plant.sample_time
         self.work = 0  # Substeps taken so far.
-        self._calm = (0.0,) * plant.sizes.disturbances
         self._ranges = [
             limits("params", list(plant.params.values())),
             limits("start", plant.start),
@@ -60,13 +66,12 @@ class Probe:
         scale[scale == 0] = 1.0
         for _ in range(_N_SCATTERED):
             x = centre + scale * rng.uniform(-1, 1, len(centre)) * 10 ** rng.uniform(-2, 2.5)
-            case = self._case(rng.random(len(self._widths)))._replace(x=tuple(x.tolist()))
+            case = self._case(rng.random(len(self._widths))).at(x)
             yield self.at_step(case, int(rng.integers(self.plant.max_steps)))
 
     def at_step(self, case: Case, step: int) -> Case:
-        if not callable(self.plant.reference):
-            return case._replace(step=step)
-        return case._replace(step=step, r=_tried(self.equations.reference, len(case.r), case.p, step * self.dt))
+        case = case._replace(step=step, t=step * self.dt)
+        return case._replace(r=self.call("reference", case)) if callable(self.plant.reference) else case
 
     def advance(self, case: Case, substeps: int) -> np.ndarray:
         """The state one sample later, which is NaN if it diverges."""
@@ -74,58 +79,52 @@ class Probe:
         h = self.dt / substeps
         for i in range(substeps):
             self.work += 1
-            t = case.step * self.dt + i * h
-            x = _tried(self.equations.substep, len(x), x, case.u, case.p, t, self._calm, case.w, h, self.bounces)
+            try:
+                x = self.equations.substep(x, case.u, case.p, case.t + i * h, case.d, case.w, h, self.bounces)
+            except Exception:
+                x = (math.nan,)
             if not sum(map(abs, x)) < LARGEST_STATE:
-                return np.full(len(x), math.nan)
+                return np.full(len(case.x), math.nan)
         return np.array(x)
 
     def following(self, case: Case, x: np.ndarray) -> Case:
-        return self.at_step(case._replace(x=tuple(x.tolist())), case.step + 1)
+        return self.at_step(case.at(x), case.step + 1)
+
+    def call(self, role: str, case: Case) -> Vector:
+        try:
+            return getattr(self.equations, role)(*(getattr(case, name) for name in ARGUMENTS[role]))
+        except Exception:
+            return (math.nan,) * self.plant.sizes.returned_by(role)
 
     def rates(self, case: Case) -> np.ndarray:
-        arguments = case.x, case.u, case.p, case.step * self.dt, self._calm, case.w
-        return np.array(_tried(self.equations.dynamics, len(case.x), *arguments))
+        return np.array(self.call("dynamics", case))
 
-    def score(self, case: Case, x_next: Vector) -> float:
-        arguments = case.x, case.u, case.p, case.step * self.dt, case.r, x_next, self.nominal.u
-        return _tried(self.equations.score, 1, *arguments)[0]
+    def cost(self, case: Case, x_next: Any) -> float:
+        return self.call("cost", case._replace(x_next=tuple(x_next)))[0]
 
     def has_failed(self, case: Case) -> bool:
-        return _tried(self.equations.failed, 1, case.x, case.p, case.step * self.dt, case.r)[0] != 0
+        return self.call("failed", case)[0] != 0
 
-    def observe(self, case: Case) -> Vector:
-        return _tried(
-            self.equations.observe, self.plant.sizes.measurements, case.x, case.p, case.step * self.dt, case.r
-        )
-
-    def output(self, case: Case) -> Vector:
-        return _tried(self.equations.output, len(case.r), case.x, case.p)
-
-    def constrain(self, case: Case) -> Vector:
-        return _tried(self.equations.constrain, len(case.x), case.x, case.p)
-
-    def repeats(self) -> bool:
-        return self.rates(self.nominal).tobytes() == self.rates(self.nominal).tobytes()
+    def is_random(self) -> bool:
+        return self.rates(self.nominal).tobytes() != self.rates(self.nominal).tobytes()
 
     @np.errstate(all="ignore")
     def signature(self) -> bytes:
         """The plant's values at one point. It is quick, and changes with most edits of a global."""
-        case = self.nominal._replace(
-            x=tuple(1.07 * x + 0.013 * (i + 1) for i, x in enumerate(self.nominal.x)),
-            u=tuple(self.plant.action_bounds[1].tolist()),
-        )
-        values = *self.rates(case), self.score(case, case.x), *self.observe(case), *self.output(case)
+        case = self.nominal.at(1.07 * x + 0.013 * (i + 1) for i, x in enumerate(self.nominal.x))  # Off any symmetry.
+        case = case._replace(u=tuple(self.plant.action_bounds[1].tolist()))
+        values = *self.rates(case), self.cost(case, case.x), *self.call("observe", case), *self.call("output", case)
         return np.array(values).tobytes()
 
     def _case(self, shares: np.ndarray) -> Case:
         lowest = np.concatenate([ranges[0] for ranges in self._ranges])
         ends = np.cumsum([ranges.shape[1] for ranges in self._ranges])
         p, x, r = (tuple(part.tolist()) for part in np.split(lowest + shares * self._widths, ends[:-1]))
-        u = self.plant.initial_action_range.mean(axis=0)
+        u = tuple(self.plant.initial_action_range.mean(axis=0).tolist())
         n = self.plant.sizes
-        case = Case(x, self.plant.params_type(*p), r or (0.0,) * n.errors, tuple(u.tolist()), (0.0,) * n.noises)
-        return self.at_step(case, 0)
+        d = (0.0,) * n.disturbances
+        w = (0.0,) * n.noises
+        return self.at_step(Case(x, self.plant.params_type(*p), r or (0.0,) * n.errors, u, u, d, w), 0)
 
     @functools.cached_property
     def bounces(self) -> Vector:
@@ -133,10 +132,10 @@ class Probe:
         reflected = np.zeros(len(self.nominal.x), bool)
         for case in self.scattered() if self.plant.constrain and self.plant.dynamics else ():
             x = np.array(case.x)
-            ratio = self.constrain(case) / x
+            ratio = self.call("constrain", case) / x
             for i in np.flatnonzero((ratio < 0) & ~reflected):
                 x[i] *= 1.001
-                reflected[i] = math.isclose(self.constrain(case._replace(x=tuple(x.tolist())))[i] / x[i], ratio[i])
+                reflected[i] = math.isclose(self.call("constrain", case.at(x))[i] / x[i], ratio[i])
                 x[i] = case.x[i]
         return tuple(reflected.astype(float).tolist())
 
@@ -157,10 +156,3 @@ class Watcher:
             return False
         earlier, self.signature = self.signature, self.probe.signature()
         return earlier != self.signature
-
-
-def _tried(function: Callable[..., Vector], size: int, *arguments: Any) -> Vector:
-    try:
-        return function(*arguments)
-    except Exception:
-        return (math.nan,) * size

@@ -48,8 +48,8 @@ def find_wiring(probe: Probe) -> Wiring:
     n = probe.plant.sizes
     if not n.errors:
         return Wiring([], [], np.zeros((0, 0), bool))
-    cases = [case._replace(x=probe.constrain(case)) for case in probe.scattered()]
-    outputs = np.array([probe.output(case) for case in cases])
+    cases = [case.at(probe.call("constrain", case)) for case in probe.scattered()]
+    outputs = np.array([probe.call("output", case) for case in cases])
     # The second view leaves out a sensor's own uncertain gain or bias, which must then reach the error too.
     views = [_view(probe, cases), _view(probe, [case._replace(p=probe.nominal.p) for case in cases])]
     output_sensors = [_sensor_of(signal, views) for signal in outputs.T]
@@ -59,7 +59,7 @@ def find_wiring(probe: Probe) -> Wiring:
         for k in range(1, 9):
             x = list(cases[k].x)
             x[i] = cases[k - 1].x[i]
-            needs[:, i] |= np.abs(probe.output(cases[k]._replace(x=tuple(x))) - outputs[k]) > 0
+            needs[:, i] |= np.abs(probe.call("output", cases[k].at(x)) - outputs[k]) > 0
     needs[[sensor.measurement >= 0 for sensor in output_sensors]] = False
     states = np.array([case.x for case in cases])
     state_sensors = [_sensor_of(states[:, i], views) if needs[:, i].any() else Sensor() for i in range(n.states)]
@@ -68,8 +68,8 @@ def find_wiring(probe: Probe) -> Wiring:
 
 def _view(probe: Probe, cases: list[Case]) -> tuple[np.ndarray, np.ndarray]:
     """The measurements in each case, and whether each is quantised: a slight move then leaves it as it is."""
-    seen = np.array([probe.observe(case) for case in cases])
-    nudged = np.array([probe.observe(case._replace(x=tuple(x * (1 + 1e-11) for x in case.x))) for case in cases])
+    seen = np.array([probe.call("observe", case) for case in cases])
+    nudged = np.array([probe.call("observe", case.at(x * (1 + 1e-11) for x in case.x)) for case in cases])
     return seen, ((seen == nudged) | np.isnan(seen)).mean(axis=0) > 0.9
 
 
@@ -83,16 +83,18 @@ def _sensor_of(signal: np.ndarray, views: list[tuple[np.ndarray, np.ndarray]]) -
 
 def _line(signal: np.ndarray, readings: np.ndarray, quantised: bool) -> tuple[float, float] | None:
     """The scale and offset that turn the readings into the signal, if any do."""
-    sound = np.isfinite(signal) & np.isfinite(readings)
-    levels = np.unique(readings[sound])
+    finite = np.isfinite(signal) & np.isfinite(readings)
+    levels = np.unique(readings[finite])
     if len(levels) < 4:
         return None
-    unsaturated = sound & (levels[0] < readings) & (readings < levels[-1])
+    unsaturated = finite & (levels[0] < readings) & (readings < levels[-1])
     signal = signal[unsaturated]
     readings = readings[unsaturated]
     if np.ptp(signal) == 0:
         return None
-    slack = 1e-6 * (np.abs(readings) + np.median(np.abs(readings))) + (1.1 * np.diff(levels).min() if quantised else 0)
+    slack = 1e-6 * (np.abs(readings) + np.median(np.abs(readings)))
+    if quantised:
+        slack += 1.1 * np.diff(levels).min()
     if (np.abs(readings - signal) <= slack).all():
         return 1.0, 0.0
     centred = signal - signal.mean()

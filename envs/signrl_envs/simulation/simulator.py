@@ -1,4 +1,4 @@
-"""A block of lanes and the code that advances it."""
+"""The memory of several episodes of a plant, and the code that advances them."""
 
 import math
 from types import SimpleNamespace
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from signrl_envs.compiling.compiler import PlantError, compile_plant
-from signrl_envs.compiling.interpreter import interpreted
 from signrl_envs.plant import Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation import transition
 from signrl_envs.simulation.calibration import calibrate
+from signrl_envs.simulation.equations import as_python
 from signrl_envs.simulation.transition import STEP
 
+_CACHE_LINE = 64
 LONGEST_EPISODE = 100_000
 """An env cannot see the time limit that wraps it. So a failure is charged as if at least this many steps were left."""
 
@@ -21,8 +22,8 @@ LONGEST_EPISODE = 100_000
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros that start on a cache line, so that no SIMD load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
+    skip = -raw.ctypes.data % _CACHE_LINE
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
@@ -40,10 +41,9 @@ class Simulation:
         self.record = aligned_zeros((1,), transition.record_type(plant))
         self.address = self.record.ctypes.data
         self.lanes = SimpleNamespace(**{name: self.record[name][0] for name in self.record.dtype.names or ()})
-        self.code: Any = compile_plant(plant) if compiled is True else compiled or None
+        self.code: Any = compile_plant(plant) if compiled is True else (compiled or None)
         if self.code is None:
-            functions = {role: interpreted(function, role) for role, function in plant.functions.items()}
-            self._interpret = transition.build(plant, functions, lambda function: function)
+            self._interpret = transition.build(plant, as_python(plant))
         if settings is None:
             self.configure(plant)
         else:  # They are the end of the record, or all of it.

@@ -1,5 +1,5 @@
 """
-Plays a plant under random actions, from the corners of its ranges. This gives the substeps that accuracy needs,
+Simulates a plant under random actions, from the corners of its ranges. This gives the substeps that accuracy needs,
 the size of its costs, and the way that each action moves each output.
 """
 
@@ -15,10 +15,11 @@ EPISODE_ERROR = 1e-3  # The errors of all an episode's samples, as a share of ea
 ROUGH_ERROR = 2e-3  # Of one sample, where the method is of first order: Euler's, or any at a discontinuity.
 
 _LADDER = sorted({base << k for base in (1, 3) for k in range(11) if base << k <= MAX_SUBSTEPS})
-_LONG_HOLDS = (1, 6, 36, 216)  # Samples for which each of the long episodes holds an action.
+HOLDS = (1, 6, 36, 216)  # Samples for which each of the long episodes holds an action.
 _SHORT_STEPS = 8
 _LONG_STEPS = 300
 _WINDOW = 10  # A state's range is taken over this many samples on each side.
+_LONG_EVERY = 5  # One episode in this many is long.
 _WORK = 30_000  # Substeps for each stage, which bounds the wait for a stiff plant.
 
 
@@ -32,7 +33,7 @@ type Episodes = list[list[Sample]]
 
 
 def explore(probe: Probe, substeps: int | None) -> Episodes:
-    """Episodes take turns, so that each has begun when the work runs out. None holds a sample that fails."""
+    """An episode from each corner, up to its failure. They advance in turn, since the work is limited."""
     plant = probe.plant
     rng = np.random.default_rng(0)
     running = dict(enumerate(probe.corners()))
@@ -40,13 +41,15 @@ def explore(probe: Probe, substeps: int | None) -> Episodes:
     last_work = probe.work + _WORK
     while running and probe.work < last_work:
         for k, case in list(running.items()):
-            is_long = k % 5 == 0
-            if case.step % (_LONG_HOLDS[k // 5] if is_long else _SHORT_STEPS // 2) == 0:
+            is_long = k % _LONG_EVERY == 0
+            hold = HOLDS[k // _LONG_EVERY] if is_long else _SHORT_STEPS // 2
+            if case.step % hold == 0:
                 case = case._replace(u=_random_action(probe, rng))
             case = case._replace(w=tuple(rng.normal(size=len(case.w)).tolist()))
-            sample = (
-                Sample(case, probe.advance(case, substeps), substeps) if substeps else _follow(probe, case, episodes[k])
-            )
+            if substeps:
+                sample = Sample(case, probe.advance(case, substeps), substeps)
+            else:
+                sample = _follow(probe, case, episodes[k])
             running[k] = probe.following(case, sample.x_next)
             if np.isnan(sample.x_next).any():
                 del running[k], episodes[k][-3:]  # No step is short enough just before a blow-up.
@@ -91,7 +94,7 @@ def _fastest_rate(probe: Probe, case: Case) -> float:
     """The spectral radius of the Jacobian, taken just beside the state so as to miss a discontinuity on it."""
     steps = 1e-7 * np.maximum(np.abs(case.x), 1e-3)
     x = case.x + 3 * steps * np.linspace(1, 2, len(steps))
-    rates = np.array([probe.rates(case._replace(x=tuple(point.tolist()))) for point in (x, *(x + np.diag(steps)))])
+    rates = np.array([probe.rates(case.at(point)) for point in (x, *(x + np.diag(steps)))])
     jacobian = (rates[1:] - rates[0]).T / steps
     return float(np.abs(np.linalg.eigvals(jacobian)).max()) if np.isfinite(jacobian).all() else math.nan
 
@@ -105,7 +108,7 @@ def _too_stiff(probe: Probe, case: Case) -> ValueError:
 
 
 def needed_substeps(probe: Probe, episodes: Episodes) -> int:
-    """The fewest with which doubling them no longer matters, on the hardest samples first."""
+    """The fewest that meet the tolerance, by step doubling. The hardest samples go first."""
     cases = []
     for episode in episodes:
         states = np.array([episode[0].case.x, *(sample.x_next for sample in episode)])
@@ -155,7 +158,7 @@ def worst_cost(probe: Probe, episodes: Episodes) -> float:
         early.append(start._replace(case=probe.at_step(start.case, step)))
 
     def largest(group: list[Sample]) -> float:
-        costs = np.abs([probe.score(sample.case, tuple(sample.x_next.tolist())) for sample in group])
+        costs = np.abs([probe.cost(sample.case, sample.x_next.tolist()) for sample in group])
         return float(costs[np.isfinite(costs)].max(initial=0.0))
 
     at_first = largest(early)
@@ -183,12 +186,12 @@ def directions(probe: Probe, substeps: int) -> np.ndarray:
 def _response(probe: Probe, action: np.ndarray, substeps: int, n_steps: int) -> np.ndarray:
     """The outputs under a constant action, until the plant fails or an angle wraps."""
     case = probe.nominal._replace(u=tuple(action.tolist()))
-    outputs = [probe.output(case)]
+    outputs = [probe.call("output", case)]
     while len(outputs) <= n_steps and not (len(outputs) > 1 and probe.has_failed(case)):
         case = probe.following(case, probe.advance(case, substeps))
         if math.isnan(case.x[0]):
             break
-        outputs.append(probe.output(case))
+        outputs.append(probe.call("output", case))
     moves = np.diff(outputs, axis=0)
     wraps = ((moves[1:] * moves[:-1] < 0) & (np.abs(moves[1:]) > 0.8 * np.ptp(outputs, axis=0))).any(axis=1)
     return np.array(outputs[: wraps.argmax() + 2] if wraps.any() else outputs)

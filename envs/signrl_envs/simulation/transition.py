@@ -1,5 +1,5 @@
 """
-One step of a plant on many lanes, each lane an episode.
+One sample of a plant, for many episodes side by side. Each episode has a lane, as in SIMD.
 
     action -> clip -> delay -> + disturbance -> plant -> sensors -> measurements, errors, integrals
 
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from signrl_envs.compiling.jit import LANES
-from signrl_envs.plant import LARGEST_STATE, MAX_DELAY, Function, Plant
+from signrl_envs.plant import LARGEST_STATE, MAX_DELAY, Plant
 from signrl_envs.simulation import noise
-from signrl_envs.simulation.equations import Wrap, adapt
+from signrl_envs.simulation.equations import Equations, Wrap
 from signrl_envs.simulation.integrals import bound_side, integrate, is_blocked
 from signrl_envs.simulation.tuples import add_scaled, column, put
 
@@ -73,15 +73,10 @@ def record_type(plant: Plant) -> np.dtype:
     )
 
 
-def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
-    """
-    Make `advance(lanes, lane, n_lanes)`, which starts that lane from its seed, or for `STEP` steps the first n.
-
-    :param functions: The plant's functions by role, either in Python or compiled.
-    :param wrap: Applied to each function made here: compiles it, or leaves it as it is.
-    """
+def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: function) -> Any:
+    """Make `advance(lanes, lane, n_lanes)`, which starts that lane from its seed, or for `STEP` steps the first n."""
     n_states, n_actions, _, n_noises, n_measurements, n_errors, n_integrals = plant.sizes
-    _, substep, score, failed, done, observe, output, reference, _ = adapt(plant, functions, wrap)
+    _, substep, score, failed, done, observe, output, reference, _ = equations
     Params = plant.params_type
     n_params = len(plant.params)
     n_sensed = n_measurements + n_errors
@@ -103,7 +98,8 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
         draw(lanes.params, lanes.params_range, n_params, noise.PARAMETER, k, seed)
         draw(lanes.reference, lanes.reference_range, n_errors, noise.REFERENCE, k, seed)
         draw(lanes.applied, lanes.initial_action_range, n_actions, noise.INITIAL_ACTION, k, seed)
-        lanes.delay[k] = int(noise.between(lanes.delay_range[0, 0], lanes.delay_range[1, 0] + 0.999, seed, noise.DELAY))
+        longest = lanes.delay_range[1, 0] + 0.999  # `int` rounds down.
+        lanes.delay[k] = int(noise.between(lanes.delay_range[0, 0], longest, seed, noise.DELAY))
         for step in range(-lanes.delay[k], 0):
             for i in range(n_actions):
                 lanes.history[step & MAX_DELAY, i, k] = lanes.applied[i, k]
@@ -119,8 +115,11 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
             put(lanes.felt, k, column(lanes.disturbance, k))  # Kept for drawing.
             lanes.failed[k] = 0.0 if lanes.alive[k] else lanes.failed[k]
             for i in range(n_actions):
-                u, low, high = lanes.action[i, k], lanes.action_range[0, i], lanes.action_range[1, i]
-                lanes.applied[i, k] = low if u < low else high if u > high else u
+                low = lanes.action_range[0, i]
+                high = lanes.action_range[1, i]
+                u = lanes.action[i, k]
+                u = low if u < low else u
+                lanes.applied[i, k] = high if u > high else u
         if lanes.delay_range[1, 0] > 0:
             for k in range(n):
                 step = int(lanes.step[k])
@@ -152,21 +151,30 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
             if lanes.alive[k] > lanes.failed[k]:
                 p = Params(*column(lanes.params, k))
                 passed = failed(column(lanes.state, k), p, lanes.step[k] * dt + offset, column(lanes.reference, k))
-                lanes.failed[k] = 1.0 if passed[0] != 0.0 else 0.0
+                lanes.failed[k] = passed[0] != 0.0
 
     @wrap
     def judge(lanes: Any, n: int) -> None:
-        dt, horizon, max_cost, crash_cost = lanes.dt[0], lanes.horizon[0], lanes.max_cost[0], lanes.crash_cost[0]
+        dt = lanes.dt[0]
+        horizon = lanes.horizon[0]
+        max_cost = lanes.max_cost[0]
+        crash_cost = lanes.crash_cost[0]
         for k in range(n):
             if lanes.alive[k]:
-                x, x_next, step = column(lanes.previous, k), column(lanes.state, k), lanes.step[k]
-                p, r = Params(*column(lanes.params, k)), column(lanes.reference, k)
+                x = column(lanes.previous, k)
+                x_next = column(lanes.state, k)
+                step = lanes.step[k]
+                p = Params(*column(lanes.params, k))
+                r = column(lanes.reference, k)
                 size = 0.0
                 for i in range(n_states):
                     size += abs(lanes.state[i, k])
-                reward, crashed, over = math.nan, True, 0.0
+                reward = math.nan
+                crashed = True
+                over = 0.0
                 if size < LARGEST_STATE:
-                    u, u_prev = column(lanes.applied, k), column(lanes.applied_before, k)
+                    u = column(lanes.applied, k)
+                    u_prev = column(lanes.applied_before, k)
                     reward = sign * score(x, u, p, step * dt, r, x_next, u_prev)[0]
                     crashed = failed(x_next, p, (step + 1) * dt, r)[0] != 0.0
                     over = done(x_next, p, (step + 1) * dt, r)[0]
@@ -174,13 +182,13 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
                     put(lanes.state, k, x)
                 crashed |= (lanes.failed[k] != 0.0) | (over != over) | (not -max_cost <= reward < math.inf)
                 if crashed:
-                    # Worse than twice the dearest step, at every step of any likely time limit. The earlier the worse.
-                    dearest = min(-reward, max_cost) if -reward > crash_cost else crash_cost
-                    reward = -dearest * (2 * horizon - min(step, horizon - 1)) - max(lanes.total[k], 0.0)
+                    # Costs more than surviving the whole horizon would, and more the earlier it comes.
+                    worst = min(-reward, max_cost) if -reward > crash_cost else crash_cost
+                    reward = -worst * (2 * horizon - min(step, horizon - 1)) - max(lanes.total[k], 0.0)
                 lanes.reward[k] = reward
                 lanes.step[k] = step + 1
                 lanes.total[k] += reward
-                lanes.failed[k] = 1.0 if crashed else 0.0
+                lanes.failed[k] = crashed
                 lanes.alive[k] = 0.0 if crashed | (over != 0.0) else 1.0
 
     @wrap
@@ -195,7 +203,9 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
     def read_sensors(lanes: Any, sensors: np.ndarray, signals: np.ndarray, first: int, n: int) -> None:
         """Replace each signal that has a sensor by that sensor's reading."""
         for i in range(len(sensors)):
-            measurement, scale, offset = int(sensors[i, 0]), sensors[i, 1], sensors[i, 2]
+            measurement = int(sensors[i, 0])
+            scale = sensors[i, 1]
+            offset = sensors[i, 2]
             for k in range(first, n if measurement >= 0 else 0):
                 signals[i, k] = scale * lanes.observation[measurement, k] + offset
 
@@ -237,10 +247,13 @@ def build(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Any:
     def sense(lanes: Any, first: int, n: int) -> None:
         dt = lanes.dt[0]
         for k in range(first, n):
-            x, p, t = column(lanes.state, k), Params(*column(lanes.params, k)), lanes.step[k] * dt
+            x = column(lanes.state, k)
+            p = Params(*column(lanes.params, k))
+            t = lanes.step[k] * dt
             if moving_reference:
                 put(lanes.reference, k, reference(p, t))
-            r, y = column(lanes.reference, k), output(x, p)
+            r = column(lanes.reference, k)
+            y = output(x, p)
             put(lanes.output, k, y)
             put(lanes.sensed_output, k, y)
             put(lanes.observation, k, observe(x, p, t, r) + r + no_integrals)  # `track` turns r into the errors.

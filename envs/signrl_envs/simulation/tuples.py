@@ -5,7 +5,6 @@ Compiled, a tuple lives in registers, so a loop over episodes vectorises.
 Each function is followed by its compiled form, which is the same thing unrolled.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -22,7 +21,7 @@ def _vector(size: int) -> Any:
     return types.Tuple([types.float64] * size)
 
 
-def _compiled_form(function: Callable[..., Any], typer: Callable[..., Any]) -> Any:
+def _compiled_form(function: Any, typer: Any) -> Any:
     """Register a generator of LLVM code for `function`, whose result has the type `typer` gives."""
     type_callable(function)(lambda context: typer)
     return lower_builtin(function, types.VarArg(types.Any))
@@ -77,10 +76,10 @@ def as_array(x: Vector) -> np.ndarray:
 
 @_compiled_form(as_array, lambda x: types.float64[::1])
 def _as_array(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    size, itemsize = (context.get_constant(types.intp, n) for n in (len(signature.args[0]), 8))
-    data = builder.bitcast(
-        cgutils.alloca_once_value(builder, args[0]), context.get_data_type(types.float64).as_pointer()
-    )
+    size = context.get_constant(types.intp, len(signature.args[0]))
+    itemsize = context.get_constant(types.intp, 8)
+    stack = cgutils.alloca_once_value(builder, args[0])
+    data = builder.bitcast(stack, context.get_data_type(types.float64).as_pointer())
     array = context.make_array(signature.return_type)(context, builder)
     populate_array(array, data=data, shape=[size], strides=[itemsize], itemsize=itemsize, meminfo=None)
     return array._getvalue()
@@ -104,15 +103,15 @@ def as_floats(typing_context: Any, values: Any) -> Any:
     return _vector(len(values))(values), generate
 
 
-@overload(as_vector, jit_options={"forceinline": True})
-def _as_vector(values, like):  # type: ignore[no-untyped-def]
+@overload(as_vector, jit_options={"forceinline": True}, strict=False)
+def _as_vector(values: Any, like: Any) -> Any:
     size = len(like)
     if isinstance(values, types.BaseTuple):
         return lambda values, like: as_floats(values)
     if not isinstance(values, types.Array | types.List):
         return lambda values, like: (values * 1.0,)
 
-    def unpack(values, like):  # type: ignore[no-untyped-def]
+    def unpack(values: Any, like: Any) -> Any:
         flat = np.asarray(values).ravel()
         if len(flat) != size:
             raise ValueError

@@ -12,12 +12,14 @@ from signrl_envs.ranges import Uniform
 
 def dynamics(x: np.ndarray, u: Any, p: Any) -> tuple[float, ...]:
     """The frictionless cart-pole of Barto, Sutton and Anderson, as in Gymnasium's CartPole-v1."""
-    _, velocity, angle, spin = x
-    sin, cos = math.sin(angle), math.cos(angle)
+    _, x_dot, theta, theta_dot = x
+    sin = math.sin(theta)
+    cos = math.cos(theta)
     per_mass = 1 / (p.masscart + p.masspole)
-    push = (u[0] + p.masspole * p.length * spin**2 * sin) * per_mass
-    tipping = (p.gravity * sin - cos * push) / (p.length * (4 / 3 - p.masspole * cos**2 * per_mass))
-    return velocity, push - p.masspole * p.length * tipping * cos * per_mass, spin, tipping
+    push = (u[0] + p.masspole * p.length * theta_dot**2 * sin) * per_mass
+    theta_acc = (p.gravity * sin - cos * push) / (p.length * (4 / 3 - p.masspole * cos**2 * per_mass))
+    x_acc = push - p.masspole * p.length * theta_acc * cos * per_mass
+    return x_dot, x_acc, theta_dot, theta_acc
 
 
 def out_of_bounds(x: np.ndarray, p: Any) -> bool:
@@ -33,7 +35,7 @@ def reward(x: np.ndarray, x_next: np.ndarray, p: Any) -> float:
 
 
 def draw(x: np.ndarray, u: np.ndarray, d: np.ndarray, p: Any) -> np.ndarray:
-    from signrl_envs import drawing  # pygame is slow to import.
+    from signrl_envs.tasks import drawing  # pygame is slow to import.
 
     return drawing.cart_pole(x[0], x[2], u[0], d[0], p.length, p.x_limit)
 

@@ -8,9 +8,11 @@ import numpy as np
 from signrl_envs.env import PlantEnv
 from signrl_envs.plant import Plant
 from signrl_envs.ranges import Uniform
+from signrl_envs.simulation.tuples import Vector
 from signrl_envs.tasks import cartpole
 
 _MAX_COST = 1e9  # Out of reach: Gymnasium's tasks have no penalty for failing.
+_PENDULUM_DT = 0.05
 
 
 def wrap_angle(angle: float) -> float:
@@ -18,30 +20,32 @@ def wrap_angle(angle: float) -> float:
 
 
 def clamp(value: float, low: float, high: float) -> float:
-    return low if value < low else high if value > high else value
+    if value < low:
+        return low
+    return high if value > high else value
 
 
-def pushed_cart_pole(x: np.ndarray, u: np.ndarray, d: np.ndarray, p: Any) -> tuple[float, ...]:
+def pushed_cart_pole(x: np.ndarray, u: np.ndarray, d: np.ndarray, p: Any) -> Vector:
     return cartpole.dynamics(x, (p.force_mag * (2 * u[0] - 1) + d[0],), p)
 
 
-def pendulum_step(x: np.ndarray, u: np.ndarray, p: Any) -> tuple[float, ...]:
-    angle, spin = x
-    spin = clamp(spin + (3 * p.g / (2 * p.l) * math.sin(angle) + 3 / (p.m * p.l**2) * u[0]) * 0.05, -8.0, 8.0)
-    return angle + spin * 0.05, spin
+def pendulum_step(x: np.ndarray, u: np.ndarray, p: Any) -> Vector:
+    theta_acc = 3 * p.g / (2 * p.l) * math.sin(x[0]) + 3 / (p.m * p.l**2) * u[0]
+    theta_dot = clamp(x[1] + theta_acc * _PENDULUM_DT, -8.0, 8.0)
+    return x[0] + theta_dot * _PENDULUM_DT, theta_dot
 
 
 def pendulum_cost(x: np.ndarray, u: np.ndarray) -> float:
     return wrap_angle(x[0]) ** 2 + 0.1 * x[1] ** 2 + 0.001 * u[0] ** 2
 
 
-def car_step(x: np.ndarray, u: Any, p: Any) -> tuple[float, ...]:
+def car_step(x: np.ndarray, u: Any, p: Any) -> Vector:
     velocity = clamp(x[1] + (u[0] * p.power - p.gravity * math.cos(3 * x[0])), -0.07, 0.07)
     position = clamp(x[0] + velocity, -1.2, 0.6)
     return position, 0.0 if position == -1.2 and velocity < 0 else velocity
 
 
-def geared_car_step(x: np.ndarray, u: np.ndarray, d: np.ndarray, p: Any) -> tuple[float, ...]:
+def geared_car_step(x: np.ndarray, u: np.ndarray, d: np.ndarray, p: Any) -> Vector:
     return car_step(x, (u[0] - 1 + d[0],), p)
 
 
@@ -53,21 +57,25 @@ def car_reward(u: np.ndarray, x_next: np.ndarray, p: Any) -> float:
     return (100.0 if car_arrived(x_next, p) else 0.0) - 0.1 * u[0] ** 2
 
 
-def acrobot_dynamics(x: np.ndarray, u: np.ndarray, d: np.ndarray) -> tuple[float, ...]:
+def acrobot_dynamics(x: np.ndarray, u: np.ndarray, d: np.ndarray) -> Vector:
     """Two links of unit mass, length and inertia, in the form of Sutton and Barto's book."""
-    shoulder, elbow, shoulder_spin, elbow_spin = x
-    sin, cos = math.sin(elbow), math.cos(elbow)
-    inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
-    outer = 4.9 * math.sin(shoulder + elbow)
-    inner = 14.7 * math.sin(shoulder) + outer - elbow_spin * (0.5 * elbow_spin + shoulder_spin) * sin
-    torque = u[0] - 1 + d[0] + coupling / inertia * inner - 0.5 * shoulder_spin**2 * sin - outer
-    bending = torque / (1.25 - coupling**2 / inertia)
-    return shoulder_spin, elbow_spin, -(coupling * bending + inner) / inertia, bending
+    q1, q2, dq1, dq2 = x
+    sin = math.sin(q2)
+    cos = math.cos(q2)
+    d1 = 3.5 + cos
+    d2 = 1.25 + 0.5 * cos
+    phi2 = 4.9 * math.sin(q1 + q2)
+    phi1 = 14.7 * math.sin(q1) + phi2 - dq2 * (0.5 * dq2 + dq1) * sin
+    torque = u[0] - 1 + d[0]
+    ddq2 = (torque + d2 / d1 * phi1 - 0.5 * dq1**2 * sin - phi2) / (1.25 - d2**2 / d1)
+    ddq1 = -(d2 * ddq2 + phi1) / d1
+    return dq1, dq2, ddq1, ddq2
 
 
-def acrobot_limits(x: np.ndarray) -> tuple[float, ...]:
-    spins = clamp(x[2], -4 * math.pi, 4 * math.pi), clamp(x[3], -9 * math.pi, 9 * math.pi)
-    return wrap_angle(x[0]), wrap_angle(x[1]), spins[0], spins[1]
+def acrobot_limits(x: np.ndarray) -> Vector:
+    dq1 = clamp(x[2], -4 * math.pi, 4 * math.pi)
+    dq2 = clamp(x[3], -9 * math.pi, 9 * math.pi)
+    return wrap_angle(x[0]), wrap_angle(x[1]), dq1, dq2
 
 
 def acrobot_is_up(x: np.ndarray) -> bool:
@@ -99,7 +107,7 @@ PLANTS = {
         positive=("m", "l"),
         start=[Uniform(-math.pi, math.pi), Uniform(-1.0, 1.0)],
         actions=[(-2.0, 2.0)],
-        dt=0.05,
+        dt=_PENDULUM_DT,
         observation_bounds=[(-1, 1), (-1, 1), (-8, 8)],
         state_names=("theta", "theta_dot"),
         max_cost=_MAX_COST,

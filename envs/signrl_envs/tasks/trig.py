@@ -14,7 +14,8 @@ _TAYLOR = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(10, 0, -1))
 def _shifted_sine(x: float, half_turns: float, turns: float) -> float:
     r = x - half_turns * _PI[0] - half_turns * _PI[1] - half_turns * _PI[2]
     # Beyond 1e15 no digit of the angle is left. Stay within [-1, 1] there all the same.
-    r = 1.6 if r > 1.6 else -1.6 if r < -1.6 else r
+    r = 1.6 if r > 1.6 else r
+    r = -1.6 if r < -1.6 else r
     square = r * r
     series = 0.0
     for coefficient in _TAYLOR:
