@@ -273,7 +273,7 @@ def test_the_champion_is_replayed_in_python_at_full_length(monkeypatch):
         return lambda **arguments: function(**arguments) + (arguments.get("t", 0) > 25)
 
     env = plant(cost=lambda x, t: x[0] ** 2, max_steps=300).make()
-    monkeypatch.setattr("signrl_envs.simulation.simulator.interpreted", differs_late)
+    monkeypatch.setattr("signrl_envs.simulation.equations.interpreted", differs_late)
     model = SIGNRL("MlpPolicy", env)
     with pytest.raises(PlantError, match=r"another value for the reward at step 25[12]"):
         model.learn(max_generations=2)

@@ -65,7 +65,7 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             inner = inner.env
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         df = np.zeros(self._shape)
         add_events(self.events, self._first_event, self._seed, self._step, df.reshape(-1, 1))
         if self._plant_env:
@@ -73,12 +73,12 @@ class DisturbanceWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             outer = disturbance.copy()
             disturbance += df
             try:
-                *transition, info = self.env.step(action)
+                observation, reward, terminated, truncated, info = self.env.step(action)
             finally:
                 disturbance[:] = outer
         else:
             space: Any = self.action_space
             force = (np.clip(action, space.low, space.high) + df).astype(space.dtype)
-            *transition, info = self.env.step(force)
+            observation, reward, terminated, truncated, info = self.env.step(force)
         self._step[0] += 1
-        return *transition, {**info, "df": df + info["df"] if "df" in info else df}
+        return observation, reward, terminated, truncated, {**info, "df": df + info["df"] if "df" in info else df}
