@@ -6,13 +6,18 @@ BIN := $(VENV)/bin
 VERSION := $(shell $(PYTHON) -c "import platform; print(platform.python_version())")
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint docs
+.PHONY: run test coverage lint docs
 
 run: $(VENV)/has-package
 	$(BIN)/signrl train
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n 2 $(TESTS)
+
+# Numba's cache starts empty, since compiled lines are counted as they are compiled.
+coverage: $(VENV)/has-test
+	rm -rf $(VENV)/numba-cache
+	NUMBA_CACHE_DIR=$(abspath $(VENV)/numba-cache) $(BIN)/python -m pytest -n 2 -p tests.jit_coverage --cov $(TESTS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
