@@ -31,8 +31,8 @@ print(time.perf_counter() - began)
 
 
 def against_evosax():
-    network, controller = SIGNRL("MlpPolicy", CART_POLE, seed=0).learn().policy.lower()
-    kernel = CompiledBackend(describe(gym.make(CART_POLE)), network, Rules(), n_cores())
+    controller, parameters = SIGNRL("MlpPolicy", CART_POLE, seed=0).learn().policy.lower()
+    kernel = CompiledBackend(describe(gym.make(CART_POLE)), controller, Rules(), n_cores())
     jobs = np.zeros(BUDGET // 200, np.int64), np.arange(BUDGET // 200)
     row = table("Work", "Ours, M steps/s", "evosax, live", "Ratio", "evosax, with dead steps", "Ratio")
     for n in (30, 1024):
@@ -40,7 +40,7 @@ def against_evosax():
         rates = side_by_side(
             {
                 "`learn`": lambda n=n: learning_rate(SIGNRL("MlpPolicy", CART_POLE, n_particles=n, seed=next(seeds))),
-                "kernel alone": lambda: BUDGET / seconds(lambda: kernel.run(controller, *jobs)),
+                "kernel alone": lambda: BUDGET / seconds(lambda: kernel.run(parameters, *jobs)),
                 "evosax": evosax,
             },
             rounds=15,

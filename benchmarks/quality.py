@@ -60,16 +60,16 @@ REMOVALS = {
     "no normalisation": {"normalize_observations": False},
     "no turbulence": {"turbulence": 0.0},
     "one leader": {"blend_leader": False},
-    "no push from the worse half": {"constants": {"swarm.PUSH": 0.0}},
-    "leads by return alone": {"constants": {"swarm.BY_RANK": 0.0}},
-    "input scales that never narrow": {"constants": {"normalizer.NARROWEST": 1.0}},
+    "no push from the worse half": {"constants": {"search.swarm.PUSH": 0.0}},
+    "leads by return alone": {"constants": {"search.swarm.BY_RANK": 0.0}},
+    "input scales that never narrow": {"constants": {"search.normalizer.NARROWEST": 1.0}},
     "no cooling": {"cooling": False},
     "no gains": {"adapt_gains": False},
-    "gains at full rate for choices": {"constants": {"genome.CHOICE_RATE": 1.0}},
+    "gains at full rate for choices": {"constants": {"controllers.network.CHOICE_RATE": 1.0}},
     "no centring": {"centre_outputs": False},
     "one episode": {"n_eval_episodes": 1},
     "Glorot's start": {"initial_weights": "glorot"},
-    "champion after one win": {"constants": {"contest.PROOF": 1e-9}},
+    "champion after one win": {"constants": {"search.contest.PROOF": 1e-9}},
     "no champion, cooling or restarts": {"selection": "leader"},
 }
 LANDER_REMOVALS = ("no push from the worse half", "leads by return alone", "input scales that never narrow")
@@ -104,7 +104,7 @@ def train(env, steps, seed, hyperparams, on_plant=False):
         arguments = {name: value for name, value in hyperparams.items() if name != "constants"}
         with contextlib.ExitStack() as stack:
             for name, value in hyperparams.get("constants", {}).items():
-                stack.enter_context(mock.patch(f"sb3_signrl.search.{name}", value))
+                stack.enter_context(mock.patch(f"sb3_signrl.{name}", value))
             model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **arguments).learn(steps)
     if env != CART_POLE:
         return {

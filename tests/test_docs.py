@@ -43,4 +43,4 @@ def test_imports_run_one_way():
         imported = re.findall(r"from sb3_signrl\.(\w+)|from sb3_signrl import ([\w, ]+)", file.read_text())
         for name in {name for pair in imported for part in pair for name in part.split(", ")} & layer.keys():
             assert layer[name] >= layer.get(own, -1), f"{file} imports {name}"
-    assert layer["cli"] < layer["signrl"] < layer["network"]
+    assert layer["cli"] < layer["signrl"] < layer["controllers"]

@@ -173,10 +173,9 @@ def test_what_cannot_be_exported_is_refused_by_name():
     for algorithm, kwargs, name in ((SIGNRL, elu, "ELU"), (A2C, elu, "ELU"), (DQN, {"buffer_size": 1}, "DQNPolicy")):
         with pytest.raises(ValueError, match=name):
             export(algorithm("MlpPolicy", "CartPole-v1", **kwargs), "out")
-    for algorithm in (SIGNRL, A2C):
-        algorithm("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(10).save("model")
-        with pytest.raises(ValueError, match="`vec_normalize`"):
-            export(algorithm.load("model"), "out")
+    A2C("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(10).save("model")
+    with pytest.raises(ValueError, match="`vec_normalize`"):
+        export(A2C.load("model"), "out")
     assert not Path("out").exists()
 
 

@@ -116,11 +116,11 @@ def test_running_out_of_memory_is_retried(monkeypatch):
 
 
 def test_an_actor_replaced_between_calls_is_prepared_again():
-    network, controller = SIGNRL("MlpPolicy", Target()).policy.lower()
-    episode = (controller, np.zeros(1, np.int64), np.ones(1, np.int64))
+    controller, parameters = SIGNRL("MlpPolicy", Target()).policy.lower()
+    episode = (parameters, np.zeros(1, np.int64), np.ones(1, np.int64))
     with contextlib.closing(RayVecEnv([Target])) as venv:
         workers = venv.connect_workers()
-        workers.call_all("prepare", network, Rules())
+        workers.call_all("prepare", controller, Rules())
         before = workers.call_all("run", *episode)
         venv.replace_actor(0)
         assert repr(workers.call_all("run", *episode)) == repr(before)

@@ -61,9 +61,12 @@ def test_plants_in_workers_still_use_the_kernel():
 @pytest.mark.parametrize("backend", ["compiled", "episodes", "stepped"])
 def test_identical_particles_score_the_same(backend):
     venv = make_vec_env("signrl/Pendulum-v1", 3)
-    network, controller = SIGNRL("MlpPolicy", venv).policy.lower()
-    with open_access(venv) as access, open_backend(backend, access, network, Rules(horizon=20), 1, None) as (opened, _):
-        returns = opened.run(controller.take([0] * 20), np.arange(20).repeat(2), np.tile([5, 6], 20)).returns
+    controller, parameters = SIGNRL("MlpPolicy", venv).policy.lower()
+    with (
+        open_access(venv) as access,
+        open_backend(backend, access, controller, Rules(horizon=20), 1, None) as (opened, _),
+    ):
+        returns = opened.run(parameters.take([0] * 20), np.arange(20).repeat(2), np.tile([5, 6], 20)).returns
     assert len(set(returns[::2])) == len(set(returns[1::2])) == 1 and returns[0] != returns[1]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from signrl_envs.compiling import bytecode
-from signrl_envs.compiling.origins import GENERATORS, is_library
+from signrl_envs.compiling.origins import GENERATORS, is_installed, is_library
 
 type Names = tuple[str, ...]
 
@@ -129,7 +129,8 @@ class _Reader:
             slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
             names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("__")]
             self._read_attributes(value, names, attributes, depth)
-            self.read(type(value), attributes, depth)
+            if not is_installed(type(value)):  # Its methods would lead through whole libraries.
+                self.read(type(value), attributes, depth)
             if not names:
                 self.note(_ADDRESS.sub("", repr(value)))
 

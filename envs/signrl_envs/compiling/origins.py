@@ -2,6 +2,7 @@
 
 import random
 import sys
+import sysconfig
 import types
 from typing import Any
 
@@ -23,6 +24,11 @@ def is_library(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)
     return isinstance(value, np.ufunc) or value.__module__.partition(".")[0] in _LIBRARIES
+
+
+def is_installed(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
 
 
 def is_lambdified(code: types.CodeType) -> bool:
