@@ -120,6 +120,7 @@ def test_own_modules_workers_and_animation(signrl):
     [
         ("train Nowhere-v0", "Nowhere-v0"),
         ("train missing.py:plant", "missing.py"),
+        ("train math:pi", "gives a float"),
         ("train --algo ppo", "Choose from"),
         ("train --steps many", "5e5"),
         ("train --set n_particles=0", "`n_particles` is 0"),

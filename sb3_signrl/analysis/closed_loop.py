@@ -95,9 +95,8 @@ def check_closed_loop(
 
 
 def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoop:
-    low, high = plant.plant.action_bounds
     delay = int(plant.plant.delay)  # type: ignore[arg-type]
-    states, actions, ended = _run(plant, control)
+    states, actions, ended = _run(plant, control, delay)
     tail = slice(-max(1, len(actions) // 10), None)
     swing = np.ptp(actions[tail], axis=0) / 2
     cyclic = cyclic_states(plant, control, states[[0, len(states) // 100, -1]])
@@ -106,12 +105,12 @@ def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoo
     scale = np.maximum(np.ptp(path, axis=0), plant.scale(states[0], actions[0]))
     end = states[-1] + path[tail].mean(axis=0) - path[-1]
 
-    def result(verdict: str, z: np.ndarray, u: np.ndarray, notes: list[str], **details: Any) -> ClosedLoop:
+    def result(verdict: str, z: np.ndarray, u: np.ndarray, notes: Sequence[str], **details: Any) -> ClosedLoop:
         state = z[: plant.n.states]
         return ClosedLoop(plant.reference, verdict, state, u, plant.errors(z), swing, notes=tuple(notes), **details)
 
     def without_poles(verdict: str, *notes: str) -> ClosedLoop:
-        return result(verdict, end, actions[tail].mean(axis=0), list(notes))
+        return result(verdict, end, actions[tail].mean(axis=0), notes)
 
     def with_poles(linear: Linearisation) -> ClosedLoop:
         poles = linear.poles(delay)
@@ -123,16 +122,15 @@ def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoo
         verdict = "stable" if abs(poles[0]) < 1 - 1e-9 else "unstable"
         return result(verdict, linear.z, linear.u, notes, poles=poles, gains=linear.gains, lqr_gains=lqr_gains)
 
-    at_rest = (
-        not ended and (np.ptp(path[tail], axis=0) < _QUIET * scale).all() and (swing < _QUIET * (high - low)).all()
-    )
+    action_rests = (swing < _QUIET * plant.span).all()
+    state_rests = (np.ptp(path[tail], axis=0) < _QUIET * scale).all()
     saturation = None
-    if is_saturated(actions[tail], low, high).all(axis=0).any() and (swing < _QUIET * (high - low)).all():
+    if is_saturated(actions[tail], plant.low, plant.high).all(axis=0).any() and action_rests:
         saturation = "An action rests at its bound, so the loop is open there."
     elif at_integral_limit(plant, end * ~cyclic):
         saturation = "An integral rests at its limit, so an offset remains. Raise `integral_limits`."
 
-    if at_rest:
+    if action_rests and state_rests and not ended:
         if saturation:
             return without_poles("saturated", saturation)
         if linear := equilibrium(plant, control, states[-1], cyclic):
@@ -155,17 +153,17 @@ def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoo
         # A slow loop closes in about as fast as its slowest pole says.
         if distance[-quarter:].max() < distance[-2 * quarter : -quarter].max() * max(0.5, radius ** (quarter / 2)):
             return with_poles(linear)
-    if _is_cycle(np.hstack([path / scale, actions / (high - low)])[-2 * quarter :]):
+    if _is_cycle(np.hstack([path / scale, actions / plant.span])[-2 * quarter :]):
         return without_poles("limit cycle", *notes)
     if linear and radius >= 1:
         return with_poles(linear)
     return without_poles("saturated", saturation, *notes) if saturation else without_poles("not settled", *notes)
 
 
-def _run(plant: SampledPlant, control: Control) -> tuple[np.ndarray, np.ndarray, bool]:
+def _run(plant: SampledPlant, control: Control, delay: int) -> tuple[np.ndarray, np.ndarray, bool]:
     """The states and actions of ten episodes' worth of steps, and whether the episode ended."""
     z = plant.start
-    in_transit = deque([plant.plant.initial_action_range.mean(axis=0)] * int(plant.plant.delay))  # type: ignore[arg-type]
+    in_transit = deque([plant.plant.initial_action_range.mean(axis=0)] * delay)
     far = _RUN_AWAY * (np.abs(z) + plant.scale(z, control(plant.observe(z)))).max()
     states: list[np.ndarray] = []
     actions = []

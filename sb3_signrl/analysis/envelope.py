@@ -1,4 +1,4 @@
-"""How much of each kind of trouble a controller survives, one kind at a time."""
+"""The largest disturbance, delay, noise and parameter error that a controller survives, one at a time."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from signrl_envs.plant import MAX_DELAY
 from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation.simulator import Simulation
 
-_HALVINGS = 5
+_PRECISION = 1 / 32
 
 
 class Margin(NamedTuple):
@@ -89,7 +89,7 @@ def survival_envelope(
     n = plant.sizes
     if plant.asks_for("d") or not isinstance(plant.actions, int):
         for i, axis in enumerate(np.eye(n.disturbances)):
-            size = 1.0 if plant.asks_for("d") else float(np.ptp(plant.action_bounds[:, i])) / 2
+            size = 1.0 if plant.asks_for("d") else float(sampled.span[i]) / 2
             for kind, event in (("impulse", Impulse), ("step", Step)):
 
                 def pushed(size: float, event: Any = event, axis: np.ndarray = axis) -> Any:
@@ -145,10 +145,12 @@ def _physical_params(plant: Plant) -> list[str]:
 
     def outcome(variant: Plant) -> bytes:
         simulation = Simulation(variant.replace(max_cost=1e30), compiled=False)
-        lanes, (low, high) = simulation.lanes, variant.action_bounds
+        lanes = simulation.lanes
+        low, high = variant.action_bounds
         simulation.advance(lane=0)
         for step in range(20):
-            lanes.action[:, 0], lanes.alive[0] = high if step % 5 else low, 1.0
+            lanes.action[:, 0] = high if step % 5 else low
+            lanes.alive[0] = 1.0
             simulation.advance()
         return lanes.state[:, 0].tobytes() + lanes.observation[:, 0].tobytes()
 
@@ -163,10 +165,14 @@ def _largest(survives: Callable[[float], bool], start: float, most: float, whole
     while survives(bad):
         if bad >= most:
             return float(most)
-        good, bad = bad, min(2 * bad, most)
-    for _ in range(_HALVINGS * 4):
+        good = bad
+        bad = min(2 * bad, most)
+    for _ in range(20):
         middle = (good + bad) // 2 if whole else (good + bad) / 2
-        if middle == good or bad - good < good / 2**_HALVINGS:
+        if middle == good or bad - good < good * _PRECISION:
             break
-        good, bad = (middle, bad) if survives(middle) else (good, middle)
+        if survives(middle):
+            good = middle
+        else:
+            bad = middle
     return float(good)

@@ -51,7 +51,7 @@ class Linearisation:
 
 
 def cyclic_states(plant: SampledPlant, control: Control, points: np.ndarray) -> np.ndarray:
-    """Which entries of z only add up, like a rotor's angle: no action, error, cost or other state depends on them."""
+    """The entries of z on which no action, error, cost or other state depends, such as a rotor's angle."""
 
     def effects(z: np.ndarray, u: np.ndarray) -> np.ndarray:
         change = plant.difference(plant.step(z, u), z)
@@ -72,7 +72,6 @@ def cyclic_states(plant: SampledPlant, control: Control, points: np.ndarray) -> 
 
 def linearise(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
     """None where the loop has no slope."""
-    low, high = plant.plant.action_bounds
     n = len(z)
     u = control(plant.observe(z))
     scale = plant.scale(z, u)
@@ -82,21 +81,22 @@ def linearise(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np.n
         # Unwrapped, and at its own size, which tells `jacobian` how much rounding to expect.
         return following + plant.difference(plant.step(point[:n], point[n:]), following)
 
-    ab, stepped = jacobian(step, np.append(z, u), np.append(scale, (high - low) / 2))
-    c, sensed = jacobian(plant.observe, z, scale)
-    gains = -coarse_jacobian(control, plant.observe(z), 1e-3 * (high - low)) @ c
+    ab, plant_quantised = jacobian(step, np.append(z, u), np.append(scale, plant.span / 2))
+    c, sensor_quantised = jacobian(plant.observe, z, scale)
+    gains = -coarse_jacobian(control, plant.observe(z), 1e-3 * plant.span) @ c
     if not (np.isfinite(ab).all() and np.isfinite(gains).all()):
         return None
     cyclic = cyclic & ~gains.any(axis=0)  # Saturation may have hidden a gain.
 
     # A conserved quantity w·z has w (a - I) = 0 and w b = 0.
-    change = (ab - np.eye(*ab.shape)) * np.append(scale, (high - low) / 10) / scale[:, None]
+    change = (ab - np.eye(*ab.shape)) * np.append(scale, plant.span / 10) / scale[:, None]
     directions, sizes, _ = scipy.linalg.svd(change[~cyclic], full_matrices=False)
     moving = np.eye(n)[:, ~cyclic]
     if 0 < (sizes > 1e-8).sum() < len(sizes):
         moving = moving @ directions[:, sizes > 1e-8]
     basis = scale[:, None] * moving
-    return Linearisation(z, u, ab[:, :n], ab[:, n:], gains, scale, cyclic, basis, moving.T / scale, stepped or sensed)
+    quantised = plant_quantised or sensor_quantised
+    return Linearisation(z, u, ab[:, :n], ab[:, n:], gains, scale, cyclic, basis, moving.T / scale, quantised)
 
 
 def equilibrium(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
@@ -122,7 +122,7 @@ def equilibrium(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np
         else:
             # A policy's float32 leaves a residual, but none that a small step could not explain.
             solved = np.abs(newton).max() < 1e-2 and np.abs(slope @ newton + residual).max() < 1e-7
-            bounded = is_saturated(linear.u, *plant.plant.action_bounds).any() or at_integral_limit(plant, z * ~cyclic)
+            bounded = is_saturated(linear.u, plant.low, plant.high).any() or at_integral_limit(plant, z * ~cyclic)
             return linear if solved and not bounded else None
     return None
 

@@ -48,7 +48,7 @@ def _weights(plant: SampledPlant, linear: Linearisation) -> tuple[np.ndarray, st
     identity = np.eye(n + m), "LQR uses Q = I and R = I unless `q` and `r` are given."
     if not plant.plant.cost:
         return identity
-    scale = np.append(linear.scale, np.ptp(plant.plant.action_bounds, axis=0) / 2)
+    scale = np.append(linear.scale, plant.span / 2)
     weights = hessian(lambda v: plant.cost(v[:n], v[n:]), np.append(linear.z, linear.u), scale) / 2
     if (np.diag(weights)[n:] <= 0).any():
         return identity

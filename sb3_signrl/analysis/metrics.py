@@ -37,9 +37,7 @@ def step_response(error: np.ndarray, dt: float) -> dict[str, float]:
         settled = outside[-1] + 1 if len(outside) else 0
         overshoot = max(0.0, float(np.max(-e[peak:] / e[peak]))) if e[peak] else 0.0
         rows.append((settled * dt if settled < len(e) else np.inf, overshoot, np.abs(_last_tenth(e)).mean()))
-    return dict(
-        zip(("settling_time", "overshoot", "steady_state_error"), np.median(rows, axis=0).tolist(), strict=True)
-    )
+    return _medians(rows)
 
 
 def set_point_response(outputs: np.ndarray, references: np.ndarray, loads: np.ndarray, dt: float) -> dict[str, float]:
@@ -55,6 +53,10 @@ def set_point_response(outputs: np.ndarray, references: np.ndarray, loads: np.nd
         step = _set_point_step(error, reference[:length], load[: length - 1])
         settling, overshoot = _step_info(error[step]) if step else (np.nan, np.nan)
         rows.append((settling * dt, overshoot, np.abs(_last_tenth(error)).mean()))
+    return _medians(rows)
+
+
+def _medians(rows: Sequence[tuple[float, float, float]]) -> dict[str, float]:
     medians = [np.nan if np.isnan(column).all() else float(np.nanmedian(column)) for column in np.transpose(rows)]
     return dict(zip(("settling_time", "overshoot", "steady_state_error"), medians, strict=True))
 
@@ -122,10 +124,8 @@ def _last_tenth(values: np.ndarray) -> np.ndarray:
     return values[-max(1, len(values) // 10) :]
 
 
-def bootstrap_median(values: Sequence[float] | np.ndarray, confidence: float = 0.95) -> tuple[float, float, float]:
-    """The median, and a percentile bootstrap interval for it."""
+def bootstrap_median(values: Sequence[float] | np.ndarray) -> tuple[float, float, float]:
+    """The median, and its 95% percentile bootstrap interval."""
     resamples = np.random.default_rng(0).choice(values, size=(2000, len(values)))
-    low, high = np.quantile(
-        np.median(resamples, axis=1), [(1 - confidence) / 2, (1 + confidence) / 2], method="nearest"
-    )
+    low, high = np.percentile(np.median(resamples, axis=1), [2.5, 97.5], method="nearest")
     return float(np.median(values)), float(low), float(high)

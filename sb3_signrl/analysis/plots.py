@@ -20,10 +20,8 @@ _MOST_ROWS = 8
 _MOST_FRAMES = 1000
 
 
-def panels(
-    rows: int, columns: int, size: tuple[float, float] = (4.2, 2.8), **sharing: Any
-) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), dpi=100, layout="constrained")
+def panels(rows: int, columns: int, width: float, height: float, **sharing: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(width * columns, height * rows), dpi=100, layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **sharing)
     for ax in axes.flat:
         ax.grid(alpha=0.25)
@@ -34,7 +32,8 @@ def plot_trajectories(trajectories: Trajectories, env: gym.Env) -> Figure:
     """Fig. 5 of the paper: the states and actions of every episode, with any disturbance."""
     base = env.unwrapped
     plant = base.plant if isinstance(base, PlantEnv) else None
-    states, actions = trajectories.states, trajectories.actions
+    states = trajectories.states
+    actions = trajectories.actions
     if isinstance(base, ContinuousCartPoleEnv):
         rows = [("x [m]", states[..., 0]), ("θ [rad]", states[..., 2])]
         labels = ["force [N]"]
@@ -43,7 +42,7 @@ def plot_trajectories(trajectories: Trajectories, env: gym.Env) -> Figure:
         rows = [(name, states[..., i]) for i, name in enumerate(names)][:_MOST_ROWS]
         labels = [f"action {i}" for i in range(actions.shape[2])][:_MOST_ROWS]
     rows += [(label, actions[..., i]) for i, label in enumerate(labels)]
-    figure, axes = panels(len(rows), 1, (8, 1.9), sharex=True)
+    figure, axes = panels(len(rows), 1, width=8, height=1.9, sharex=True)
     time = np.arange(states.shape[1]) * (plant.sample_time if plant else 1)
     for ax, (label, signal) in zip(axes[:, 0], rows, strict=True):
         ax.plot(time[: signal.shape[1]], signal.T, color="C0", alpha=0.35, linewidth=0.7)
@@ -82,7 +81,7 @@ def plot_envelope(margins: Sequence[Margin]) -> Figure:
     for margin in margins:
         groups.setdefault(margin.unit, []).append(margin)
     columns = min(2, len(groups))
-    figure, axes = panels(math.ceil(len(groups) / columns), columns, (5.2, 3.0))
+    figure, axes = panels(math.ceil(len(groups) / columns), columns, width=5.2, height=3.0)
     for ax in axes.flat[len(groups) :]:
         ax.remove()
     for ax, (unit, group) in zip(axes.flat, groups.items(), strict=False):
@@ -90,11 +89,9 @@ def plot_envelope(margins: Sequence[Margin]) -> Figure:
         bars = ax.barh(range(len(group)), sizes)
         ax.set_yticks(range(len(group)), [f"{margin.kind}: {margin.name}" for margin in group], parse_math=False)
         ax.bar_label(bars, [f" {'>' * margin.capped}{margin.largest:.3g}" for margin in group])
-        ax.set(
-            xlabel=f"largest survived [{unit}]",
-            xlim=(0, 1.25 * sizes.max() or 1),
-            ylim=(max(len(group), 3) - 0.5, -0.5),
-        )
+        ax.set_xlabel(f"largest survived [{unit}]")
+        ax.set_xlim(0, 1.25 * sizes.max() or 1)
+        ax.set_ylim(max(len(group), 3) - 0.5, -0.5)
     return figure
 
 
@@ -104,17 +101,18 @@ def save_animation(
     """One episode as a GIF in real time, for up to 1,000 frames. The env's `render_mode` must be "rgb_array"."""
     if env.render_mode != "rgb_array":
         raise ValueError(f'`env` has render_mode={env.render_mode!r}. Make it with render_mode="rgb_array".')
-    predict, fps = predictor(model, env, vec_normalize), env.metadata.get("render_fps", 30)
-    stride, frames = math.ceil(fps / 25), list[Image.Image]()
+    predict = predictor(model, env, vec_normalize)
+    fps = env.metadata.get("render_fps", 30)
+    stride = math.ceil(fps / 25)
+    frames: list[Image.Image] = []
     with statistics_held(model, env, vec_normalize):
         observation, _ = env.reset(seed=seed)
         for step in range(_MOST_FRAMES * stride):
             observation, _, terminated, truncated, info = env.step(predict(observation))
             # A disturbed step replaces the frame before it, so that no impulse falls between two.
             if step % stride == 0 or np.any(info.get("df", 0)):
-                frames[step // stride :] = [
-                    Image.fromarray(np.asarray(env.render())).quantize(32, Image.Quantize.FASTOCTREE)
-                ]
+                frame = Image.fromarray(np.asarray(env.render()))
+                frames[step // stride :] = [frame.quantize(32, Image.Quantize.FASTOCTREE)]
             if terminated or truncated:
                 break
     frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)

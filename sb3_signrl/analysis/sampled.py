@@ -13,6 +13,9 @@ class SampledPlant:
     def __init__(self, plant: Plant) -> None:
         self.plant = plant
         self.n = plant.sizes
+        self.low, self.high = plant.action_bounds
+        self.span = self.high - self.low
+        self.middle = (self.low + self.high) / 2
         quiet = plant.replace(delay=0, sensor_noise=0.0, max_cost=1e30)
         self._limited = Simulation(quiet, compiled=False)
         self._unlimited = Simulation(quiet.replace(failed=None, done=None), compiled=False)
@@ -55,8 +58,7 @@ class SampledPlant:
 
     def scale(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         """How far a push of a tenth of each action's range moves each entry of z. It follows the plant's units."""
-        low, high = self.plant.action_bounds
-        pushes = np.diag(np.where(u > (low + high) / 2, -0.1, 0.1) * (high - low))
+        pushes = np.diag(np.where(u > self.middle, -0.1, 0.1) * self.span)
         ends = np.array([z] * (1 + len(u)))
         scale = np.zeros(len(z))
         for step in range(max(10, len(z))):
@@ -83,11 +85,10 @@ class SampledPlant:
         """The length after which a state wraps, in `constrain` or in `step`; or 0."""
         if not (self.plant.constrain or self.plant.step):
             return 0.0
-        u = self.plant.action_bounds.mean(axis=0)
         axis = np.eye(len(self.start))[i]
 
         def after(shift: float) -> float:
-            return float(self.step(self.start + shift * axis, u)[i])
+            return float(self.step(self.start + shift * axis, self.middle)[i])
 
         near = 0.0
         for far in 2.0 ** np.arange(-10, 24):

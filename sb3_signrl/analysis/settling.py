@@ -12,12 +12,11 @@ _VISIBLE = 0.05  # Motion below this share of a signal's range over the episode 
 
 def scored_states(plant: SampledPlant, states: np.ndarray) -> np.ndarray:
     """Which states the cost depends on. Any other may be meant to keep moving, as a rotor's angle is."""
-    u = plant.plant.action_bounds.mean(axis=0)
     scored = np.zeros(plant.n.states, bool)
     for x in states[[0, len(states) // 2, -1]]:
         z = np.append(x, np.zeros(plant.n.integrals))
         shifts = np.diag(0.37 * (1 + np.abs(z)))[: len(x)]
-        scored |= [plant.cost(z + shift, u) != plant.cost(z, u) for shift in shifts]
+        scored |= [plant.cost(z + shift, plant.middle) != plant.cost(z, plant.middle) for shift in shifts]
     return scored if scored.any() else ~scored
 
 
@@ -34,17 +33,18 @@ def is_unsettled(played: Trajectories, plant: SampledPlant, scored: np.ndarray) 
     for k, reference in enumerate(played.references):
         half = slice(len(reference) // 2, None)
         travel = np.ptp(reference[half], axis=0)
-        watched = errors[k] if travel.any() else np.hstack([errors[k], states[k][:, scored]])
-        if _explodes(states[k]) or _drifts(watched, travel if travel.any() else 0.0):
+        moves = travel.any()
+        watched = errors[k] if moves else np.hstack([errors[k], states[k][:, scored]])
+        if _explodes(states[k]) or _drifts(watched, travel if moves else 0.0):
             return True
         action_span = np.ptp(played.actions[k][half], axis=0)
-        wide = (action_span > np.ptp(plant.plant.action_bounds, axis=0) / 2).any()
+        wide = (action_span > plant.span / 2).any()
         # Small cycles are to be expected of a quantiser and of equations that depend on time.
         excused = not wide and (driven or _hunts(played.observations[k]))
         turns = max([_swings(column) for column in reference[half].T], default=0)
         loads = [step for step in load_changes(played.disturbances[k]) if step >= half.start]
         signals = np.hstack([watched[1:], played.actions[k]]) if wide else watched
-        # A late load breaks the rhythm, so the time before it is judged as well.
+        # A late load shifts the phase, so the time before it is judged as well.
         stops = {len(signals), *loads[:1]}
         rings = any(_rings(signal[:stop], turns + len(loads)) for signal in signals.T for stop in stops)
         ringing.append(rings and not excused)
@@ -69,14 +69,14 @@ def _explodes(states: np.ndarray) -> bool:
 
 
 def _rings(signal: np.ndarray, turns: int) -> bool:
-    """Whether the second half holds an oscillation that lasts, is not noise, and outpaces its inputs' `turns`."""
+    """Whether the second half holds an oscillation that lasts, is not noise, and swings more than its inputs."""
     late = signal[len(signal) // 2 :]
     third, last = (np.ptp(part) for part in np.array_split(late, 2))
     if last <= max(_VISIBLE * np.ptp(signal), 1e-5 * np.abs(late).max()) or last < 0.8 * third:
         return False
     if _swings(late) < 3 + 4 * turns:
         return False
-    # Noise forgets its phase, and a cycle does not.
+    # A cycle is correlated with itself at long lags, and noise is not.
     late = late - late.mean()
     lags = np.arange(len(late) // 4, 2 * len(late) // 3)
     products = np.correlate(late, late, "full")[len(late) - 1 + lags]

@@ -51,9 +51,8 @@ def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize 
         wrapper = layer.wrapper
         if layer.role is not Role.PART:
             continue
-        if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(
-            wrapper.observation, wrapper.env.observation_space
-        ):
+        inside = wrapper.env.observation_space
+        if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(wrapper.observation, inside):
             stages.insert(0, wrapper.observation)
         elif _steps_as(wrapper, gym.ActionWrapper) and _is_static(wrapper.action, wrapper.action_space):
             stages.append(wrapper.action)

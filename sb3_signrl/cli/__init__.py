@@ -1,6 +1,7 @@
 """The `signrl` command. Each subcommand imports the library when it runs, which keeps `--help` quick."""
 
 import os
+import re
 import signal
 import sys
 import warnings
@@ -25,7 +26,8 @@ app.command()(export.export)
 
 
 def _show_warning(message: Any, *_: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    text = re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+    print(f"Warning: {text}", file=sys.stderr)
 
 
 def main() -> None:
@@ -39,9 +41,8 @@ def main() -> None:
             if message := error.format_message():
                 print(f"Error: {message}", file=sys.stderr)
             sys.exit(2)
-        if os.environ.get("SIGNRL_DEBUG") or not isinstance(
-            error, ValueError | OSError | ImportError | gym.error.Error
-        ):
+        is_mistake = isinstance(error, ValueError | OSError | ImportError | gym.error.Error)
+        if os.environ.get("SIGNRL_DEBUG") or not is_mistake:
             raise
         sys.exit(f"Error: {error}")
     sys.exit(status)

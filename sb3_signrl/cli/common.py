@@ -28,9 +28,8 @@ Jobs = Annotated[int, Option(help="Runs at a time. Times are comparable only whi
 
 def show(title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
     """A table with a column for each mapping. Everything is shown as text, never read as markup."""
-    table = Table(
-        "", title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=min(len(title), 78)
-    )
+    width = min(len(title), 78)
+    table = Table("", title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=width)
     for name in columns:
         table.add_column(Text(str(name)), justify="right", overflow="fold")
     for key in {key: None for column in columns.values() for key in column}:
@@ -43,10 +42,13 @@ def show_rows(title: str, rows: Sequence[Mapping[str, Any]], label: str) -> None
 
 
 def cell(value: Any) -> str:
+    if value == math.inf:
+        return "never"
     if isinstance(value, float):
-        return "never" if value == math.inf else f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.5g}"
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.5g}"
     if isinstance(value, complex):
         return f"{value:.4g}" if value.imag else f"{value.real:.4g}"
     if isinstance(value, list):
-        return ("\n" if value and isinstance(value[0], list) else "  ").join(map(cell, value))
+        is_matrix = value and isinstance(value[0], list)
+        return ("\n" if is_matrix else "  ").join(map(cell, value))
     return "" if value is None else str(value)

@@ -1,6 +1,5 @@
 """`signrl evaluate`."""
 
-import dataclasses
 import json
 import math
 from pathlib import Path
@@ -22,14 +21,12 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, Option(help="Save a picture of states and actions here (the paper's Fig. 5).")] = None,
     animation: Annotated[Path | None, Option(help="Save a GIF of one episode here.")] = None,
-    check: Annotated[
-        bool, Option("--check", help="On a plant: the equilibrium, poles, and gains beside LQR's.")
-    ] = False,
+    check: Annotated[bool, Option("--check", help="A plant's equilibrium, poles, and gains beside LQR's.")] = False,
     set_points: Annotated[
         list[str] | None, Option("--set-point", help="Check here, as in 1.5 or 1.5,20. Repeatable.")
     ] = None,
     envelope: Annotated[
-        bool, Option("--envelope", help="On a plant: the most of each trouble that it survives.")
+        bool, Option("--envelope", help="The largest disturbance, delay, noise and parameter error survived.")
     ] = False,
     envelope_plot: Annotated[Path | None, Option(help="Save a picture of the envelope here.")] = None,
     without: common.Without = None,
@@ -41,6 +38,7 @@ def evaluate(
     from sb3_signrl.experiments.saved import load
 
     saved = load(model, env, values.key_values(env_kwargs), statistics, without or (), trusted)
+    normalizer = saved.vec_normalize
     saved.check_plant(chosen=bool(env or env_kwargs))
     for path in filter(None, (plot, animation, envelope_plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,21 +48,13 @@ def evaluate(
         plots.plot_trajectories(trajectories, last_env).savefig(plot)
     if animation:
         shown = list(_scenarios(saved, render_mode="rgb_array").values())[-1]
-        plots.save_animation(saved.model, shown, animation, seed, saved.vec_normalize)
+        plots.save_animation(saved.model, shown, animation, seed, normalizer)
     if check or set_points:
         points = [values.literal(point) for point in set_points] if set_points else None
-        loops = analysis.check_closed_loop(saved.model, saved.make_env(), points, vec_normalize=saved.vec_normalize)
-        result["closed_loop"] = [
-            {
-                key: value.tolist() if hasattr(value, "tolist") else value
-                for key, value in dataclasses.asdict(loop).items()
-            }
-            for loop in loops
-        ]
+        loops = analysis.check_closed_loop(saved.model, saved.make_env(), points, vec_normalize=normalizer)
+        result["closed_loop"] = [{key: _listed(value) for key, value in vars(loop).items()} for loop in loops]
     if envelope or envelope_plot:
-        margins = analysis.survival_envelope(
-            saved.model, saved.make_env(), seed=seed, vec_normalize=saved.vec_normalize
-        )
+        margins = analysis.survival_envelope(saved.model, saved.make_env(), seed=seed, vec_normalize=normalizer)
         result["envelope"] = [margin._asdict() for margin in margins]
         if envelope_plot:
             plots.plot_envelope(margins).savefig(envelope_plot)
@@ -80,10 +70,9 @@ def play(saved: Any, episodes: int | None, seed: int) -> tuple[dict[str, Any], A
 
     reports = {}
     for name, env in _scenarios(saved).items():
-        usual = 50 if isinstance(env.unwrapped, PlantEnv) else 10
-        trajectories = analysis.record(
-            saved.model, env, usual if episodes is None else episodes, seed, saved.vec_normalize
-        )
+        if episodes is None:
+            episodes = 50 if isinstance(env.unwrapped, PlantEnv) else 10
+        trajectories = analysis.record(saved.model, env, episodes, seed, saved.vec_normalize)
         reports[name] = analysis.summarize(trajectories, env)
     return reports, trajectories, env
 
@@ -98,29 +87,31 @@ def _scenarios(saved: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 def show_reports(env: str, reports: dict[str, Any]) -> None:
-    columns = {}
-    for name, report in reports.items():
-        signals = {
-            f"{signal} {key}": value for signal, row in report.get("signals", {}).items() for key, value in row.items()
-        }
-        columns[name] = {key: value for key, value in report.items() if key != "signals"} | signals
+    columns = {name: dict(report) for name, report in reports.items()}
+    for column in columns.values():
+        for signal, row in column.pop("signals", {}).items():
+            column |= {f"{signal} {key}": value for key, value in row.items()}
     common.show(env, columns)
 
 
 def _show(result: dict[str, Any]) -> None:
     show_reports(result["env"], result["scenarios"])
     for loop in result.get("closed_loop", ()):
-        shown = {
-            key: value for key, value in loop.items() if key not in ("notes", "too_coarse") and value not in (None, [])
-        }
-        common.show("Closed loop", {shown.pop("verdict"): shown})
+        hidden = ("verdict", "notes", "too_coarse")
+        shown = {key: value for key, value in loop.items() if key not in hidden and value not in (None, [])}
+        common.show("Closed loop", {loop["verdict"]: shown})
         print(*loop["notes"], "", sep="\n")
     if margins := {f"{m['kind']}: {m['name']}": m for m in result.get("envelope", ())}:
-        sizes = {
-            key: "fails even without" if math.isnan(m["largest"]) else f"{'> ' * m['capped']}{m['largest']:.3g}"
-            for key, m in margins.items()
-        }
+        sizes = {key: _size(m["largest"], m["capped"]) for key, m in margins.items()}
         common.show("Envelope", {"largest survived": sizes, "in": {key: m["unit"] for key, m in margins.items()}})
+
+
+def _size(largest: float, capped: bool) -> str:
+    return "fails even without" if math.isnan(largest) else f"{'> ' * capped}{largest:.3g}"
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _for_json(value: Any) -> Any:

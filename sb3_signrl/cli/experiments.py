@@ -1,6 +1,5 @@
 """`signrl compare` and `signrl reproduce`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,6 @@ from sb3_signrl.machine import n_cores
 reproduce = Typer(help="Regenerate the tables and figures of a paper.", no_args_is_help=True)
 
 _OUT_HELP = "For the pictures and CSV files. Runs already finished there are reused."
-Out = Annotated[Path, Option(help=_OUT_HELP)]
 
 
 def compare(
@@ -28,9 +26,9 @@ def compare(
 ) -> None:
     """Train SIGNRL, the paper's SIGNRL, A2C and ARS for equal steps, over several seeds."""
     from sb3_signrl.baselines import ALGORITHMS
-    from sb3_signrl.experiments import compare
+    from sb3_signrl.experiments import compare, envs
 
-    out = out or Path("results", re.sub(r"[^\w.-]", "_", f"compare-{env.rpartition(':')[2]}-{steps}"))
+    out = out or Path("results", f"compare-{envs.short_name(env)}-{steps}")
     summary = compare.compare(env, out, steps, seeds, algos or ALGORITHMS, values.key_values(env_kwargs), jobs)
     common.show_rows(f"{env}: medians, and a 95% bootstrap interval of the return", summary, "algo")
     print(f"Curves and CSV files are in {out}")
@@ -51,15 +49,14 @@ def signrl(
 
     jobs = min(n_cores(), 8) if jobs is None else jobs
     out = out or Path("results", "authors" if weights else "signrl")
-    common.show_rows(
-        "Counts of agents, and medians", signrl_paper.reproduce(out, runs, generations, weights, jobs), "variant"
-    )
+    summary = signrl_paper.reproduce(out, runs, generations, weights, jobs)
+    common.show_rows("Counts of agents, and medians", summary, "variant")
     print(f"Figures and CSV files are in {out}")
 
 
 @reproduce.command()
 def a2c(
-    out: Out = Path("results/a2c"),
+    out: Annotated[Path, Option(help=_OUT_HELP)] = Path("results/a2c"),
     runs: int = 4,
     vec_envs: Annotated[
         list[str] | None, Option("--vec-env", help="Repeatable.", show_default="dummy, subproc")
@@ -75,7 +72,10 @@ def a2c(
     figures = figures or list(a2c_paper.EXPERIMENTS)
     summary = a2c_paper.reproduce(out, runs, vec_envs or ("dummy", "subproc"), rates or (3e-4,), figures, epoch, jobs)
     for figure in figures:
-        rows = [row for row in summary if row["figure"] == figure]
-        columns = {f"{row['vec_env']}, rate {row['learning_rate']:g}": dict(list(row.items())[3:]) for row in rows}
+        columns = {
+            a2c_paper.label(row): {key: value for key, value in row.items() if key not in a2c_paper.SETTINGS}
+            for row in summary
+            if row["figure"] == figure
+        }
         common.show(f"Fig. {figure}: means over the runs", columns)
     print(f"Figures and CSV files are in {out}")

@@ -28,7 +28,6 @@ def export(
     # These models remember what export needs, so their env's code need not be at hand.
     remembers = loop_of(saved.model).complete or isinstance(saved.model, SIGNRL)
     needs_env = env or env_kwargs or (saved.env and not remembers)
-    for path in export.export(
-        saved.model, out, format, prefix, saved.make_env() if needs_env else None, saved.vec_normalize
-    ):
+    made = saved.make_env() if needs_env else None
+    for path in export.export(saved.model, out, format, prefix, made, saved.vec_normalize):
         print(f"Wrote {path}")

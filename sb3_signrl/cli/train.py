@@ -57,7 +57,7 @@ def train(
         raise ValueError("--resume needs --out, the folder of the run, and cannot go with --overwrite.")
     run = runs.Run.read(out).continued(**given) if resume and out else runs.Run(**given)
     began = time.perf_counter()
-    with folders.made(out, f"{run.env.rpartition(':')[2]}-{run.algo}") as folder:
+    with folders.made(out, f"{envs.short_name(run.env)}-{run.algo}") as folder:
         try:
             model = training.train(run, folder, resume, overwrite, sys.stdout.isatty(), trusted)
         except KeyboardInterrupt as interrupt:
@@ -66,9 +66,7 @@ def train(
                 message += f" Saved {folder / 'model.zip'}; carry on with --resume."
             print(message, file=sys.stderr)
             raise Exit(130) from None
-    print(
-        f"Trained to {model.num_timesteps:,} steps in {time.perf_counter() - began:.1f} s. "
-        f"Saved {folder / 'model.zip'}\n"
-    )
+    seconds = time.perf_counter() - began
+    print(f"Trained to {model.num_timesteps:,} steps in {seconds:.1f} s. Saved {folder / 'model.zip'}\n")
     saved_run = saved.Saved(model, None, run.env, run.env_kwargs)
     evaluate.show_reports(run.env, evaluate.play(saved_run, None, FRESH_SEED)[0])

@@ -2,22 +2,14 @@
 
 import ast
 import contextlib
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from typer import BadParameter
 
-_WORDS = {
-    "true": True,
-    "false": False,
-    "none": None,
-    "null": None,
-    "inf": math.inf,
-    "infinity": math.inf,
-    "nan": math.nan,
-}
+_WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "null": None}
+_WORDS |= {word: float(word) for word in ("inf", "infinity", "nan")}
 _VAGUE = ("yes", "no", "on", "off")  # As text, each would count as true.
 
 

@@ -19,6 +19,7 @@ from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
 from signrl_envs.ranges import check_count
 
 _ENV = "sb3_signrl.experiments.cartpole_v0:make"
+SETTINGS = ("figure", "vec_env", "learning_rate")
 EPOCH = 1000
 """Vector steps. The paper does not define an epoch; the notebook that its code follows tests this often."""
 
@@ -40,17 +41,22 @@ EXPERIMENTS = {
 """By the number of the paper's figure."""
 
 
+def label(run: dict[str, Any]) -> str:
+    return f"{run['vec_env']}, rate {run['learning_rate']:g}"
+
+
 def train(figure: int, vec_env: str, learning_rate: float, seed: int, epoch: int) -> dict[str, Any]:
     """The mean reward of ten sampled episodes after each epoch. As in the paper, those tests are timed too."""
     torch.set_num_threads(1)
-    experiment, meter, rewards = EXPERIMENTS[figure], Meter(), []
+    experiment = EXPERIMENTS[figure]
+    hyperparams = paper_a2c_hyperparams(experiment.units, learning_rate)
+    meter = Meter()
+    rewards = []
     test_env = envs.make_vec_env(_ENV, {})
     test_env.seed(FRESH_SEED + seed)
     with meter.running():
         venv = envs.make_vec_env(_ENV, {}, experiment.n_envs, vec_env)
-        model = A2C(
-            "MlpPolicy", venv, seed=seed, device="cpu", **paper_a2c_hyperparams(experiment.units, learning_rate)
-        )
+        model = A2C("MlpPolicy", venv, seed=seed, device="cpu", **hyperparams)
     with contextlib.closing(venv):
         for _ in range(experiment.epochs):
             with meter.running():
@@ -71,20 +77,20 @@ def reproduce(
     """Write Fig. 12-15 with their data, and return a row for each experiment and setting beside the paper's figures."""
     check_count("runs", n_runs)
     check_count("epoch", epoch)
-    for figure, vec_env, rate in (settings := list(itertools.product(figures, vec_envs, learning_rates))):
+    out = Path(out)
+    jobs = []
+    for figure, vec_env, rate in itertools.product(figures, vec_envs, learning_rates):
         check_choice("figure", figure, EXPERIMENTS)
         check_choice("vec_env", vec_env, ("dummy", "subproc"))
         check_number("learning_rate", rate)
-    out, names = Path(out), ("figure", "vec_env", "learning_rate")
-    jobs = [
-        dict(zip(names, setting, strict=True), seed=seed, epoch=epoch) for setting in settings for seed in range(n_runs)
-    ]
+        setting = {"figure": figure, "vec_env": vec_env, "learning_rate": rate}
+        jobs += [setting | {"seed": seed, "epoch": epoch} for seed in range(n_runs)]
     results = run_jobs(train, jobs, out, n_jobs)
 
     summary = []
-    for first in range(0, len(results), n_runs):
-        runs, experiment = results[first : first + n_runs], EXPERIMENTS[results[first]["figure"]]
-        row = {name: runs[0][name] for name in names}
+    for runs in itertools.batched(results, n_runs, strict=True):
+        row = {name: runs[0][name] for name in SETTINGS}
+        experiment = EXPERIMENTS[row["figure"]]
         row["final_rewards"] = " ".join(f"{run['rewards'][-1]:.0f}" for run in runs)
         row["published_rewards"] = " ".join(map(str, experiment.published_rewards))
         row |= {key: float(np.mean([run[key] for run in runs])) for key in ("seconds", "cpu_seconds", "peak_mb")}
@@ -97,10 +103,10 @@ def reproduce(
 
 def _plot(number: int, runs: list[dict[str, Any]], n_runs: int, out: Path) -> None:
     experiment = EXPERIMENTS[number]
-    figure, axes = plots.panels(1, n_runs, (max(2.7, 6 / n_runs), 3.0), sharey=True)
+    figure, axes = plots.panels(1, n_runs, width=max(2.7, 6 / n_runs), height=3.0, sharey=True)
     for run in runs:
-        style, label = "-" if run["vec_env"] == "dummy" else ":", f"{run['vec_env']}, rate {run['learning_rate']:g}"
-        axes[0, run["seed"]].plot(range(1, experiment.epochs + 1), run["rewards"], style, label=label)
+        style = "-" if run["vec_env"] == "dummy" else ":"
+        axes[0, run["seed"]].plot(range(1, experiment.epochs + 1), run["rewards"], style, label=label(run))
     for seed, ax in enumerate(axes[0]):
         ax.set(title=f"seed {seed}", xlabel="epoch", ylim=(0, 210), xticks=range(0, experiment.epochs + 1, 10))
     axes[0, 0].set_ylabel("test reward")

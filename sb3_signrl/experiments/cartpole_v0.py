@@ -1,4 +1,4 @@
-"""CartPole-v0 as the A2C paper used it. Apart from the experiment, so that 32 workers need not import that."""
+"""CartPole-v0 as the A2C paper used it. In its own module, so that workers import little."""
 
 import warnings
 from typing import Any

@@ -16,7 +16,7 @@ from sb3_signrl.analysis import passes_scenarios, plots, record
 from sb3_signrl.analysis.metrics import bootstrap_median
 from sb3_signrl.analysis.scenarios import has_scenarios
 from sb3_signrl.experiments import FRESH_SEED, envs, sources
-from sb3_signrl.experiments.jobs import Meter, run_jobs, write_csv
+from sb3_signrl.experiments.jobs import Meter, grouped, run_jobs, write_csv
 from sb3_signrl.experiments.runs import Run
 from sb3_signrl.loop.describing import describe_env
 from signrl_envs.ranges import check_count
@@ -32,10 +32,12 @@ def train_and_track(algo: str, env: str, steps: int, seed: int, source: str = ""
     """
     torch.set_num_threads(1)  # Faster than more, at these sizes.
     warnings.filterwarnings("ignore", "A generation takes")  # It would speak of one stretch between evaluations.
-    run, meter = Run(env, algo, steps, seed, **settings), Meter()
+    run = Run(env, algo, steps, seed, **settings)
+    meter = Meter()
     test_env = envs.make_env(env, **run.env_kwargs)
     tested = has_scenarios(env) and not run.env_kwargs
-    curve, passed_at = [], None
+    curve = []
+    passed_at = None
     with contextlib.closing(run.make_vec_env()) as venv:
         with meter.running():
             model = run.make_model(venv)
@@ -86,7 +88,7 @@ def compare(
 
 def report(results: Sequence[dict[str, Any]], out: Path) -> list[dict[str, Any]]:
     """Write the tables and the picture for runs of `train_and_track` on one env."""
-    groups = {algo: [r for r in results if r["algo"] == algo] for algo in dict.fromkeys(r["algo"] for r in results)}
+    groups = grouped(results, "algo")
     summary = []
     for algo, runs in groups.items():
         row: dict[str, Any] = {"algo": algo, "runs": len(runs)}
@@ -99,14 +101,15 @@ def report(results: Sequence[dict[str, Any]], out: Path) -> list[dict[str, Any]]
             row["never_passed"] = sum(run["steps_to_pass"] == math.inf for run in runs)
             row["pass_at_end"] = sum(run["passes_at_end"] for run in runs)
         summary.append(row)
-    hidden = ("curve", "source", "env_kwargs", "hyperparams")
     write_csv(out / "summary.csv", summary)
-    write_csv(out / "runs.csv", [{key: value for key, value in r.items() if key not in hidden} for r in results])
-    points = [(r["algo"], r["seed"], *point) for r in results for point in r["curve"]]
-    write_csv(
-        out / "curves.csv", [dict(zip(("algo", "seed", "steps", "seconds", "return"), p, strict=True)) for p in points]
-    )
-    figure, axes = plots.panels(1, 2, (4.6, 3.4), sharey=True)
+    write_csv(out / "runs.csv", results, hidden=("curve", "source", "env_kwargs", "hyperparams"))
+    points = [
+        {"algo": run["algo"], "seed": run["seed"], "steps": steps, "seconds": seconds, "return": score}
+        for run in results
+        for steps, seconds, score in run["curve"]
+    ]
+    write_csv(out / "curves.csv", points)
+    figure, axes = plots.panels(1, 2, width=4.6, height=3.4, sharey=True)
     plots.plot_curves(axes[0], {algo: [run["curve"] for run in runs] for algo, runs in groups.items()})
     figure.suptitle(f"{results[0]['env'].rpartition(':')[2]}: median and quartiles", parse_math=False)
     figure.savefig(out / "curves.png")

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import multiprocessing
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,11 @@ def absolute(name: str) -> str:
     source, _, target = name.rpartition(":")
     file = Path(source if source.endswith(".py") else f"{source}.py")
     return f"{file.resolve()}:{target}" if source and file.is_file() else name
+
+
+def short_name(name: str) -> str:
+    """The name without its module, fit for a folder."""
+    return re.sub(r"[^\w.-]", "_", name.rpartition(":")[2])
 
 
 def is_same(name: str, trained: str) -> bool:
@@ -54,13 +60,18 @@ def make_env(name: str, /, **kwargs: Any) -> gym.Env:
     try:
         if maker is None:
             return gym.make(target, **kwargs)
-        return maker.make(**kwargs) if isinstance(maker, Plant) else maker(**kwargs)
+        if isinstance(maker, Plant):
+            return maker.make(**kwargs)
+        env = maker(**kwargs) if callable(maker) else maker
     except gym.error.UnregisteredEnv as error:
         raise ValueError(f"The env {name!r} is unknown. {error} For your own, write FILE.py:NAME.") from None
     except TypeError as error:
         if "unexpected keyword" not in str(error):
             raise
         raise ValueError(f"The env {name!r} does not take {kwargs}: {str(error).split(' was raised')[0]}.") from None
+    if env is maker or not isinstance(env, gym.Env):
+        raise ValueError(f"{name!r} gives a {type(env).__name__}. Name a Plant, or a function that returns an env.")
+    return env
 
 
 @functools.cache

@@ -17,7 +17,7 @@ def made(path: Path | None, name: str) -> Iterator[Path]:
     parent = path or Path("runs")
     new = [folder for folder in (parent, *parent.parents) if not folder.exists()]
     if path is None:
-        path = _numbered(parent / re.sub(r"[^\w.-]", "_", name))
+        path = _numbered(parent / name)
         new.insert(0, path)
     path.mkdir(parents=True, exist_ok=True)
     try:
@@ -55,14 +55,12 @@ class Folder:
         self._earlier = self._contents()
         self._stale = self._earlier if overwrite else set()
         self.held_a_run = bool(self._earlier)
-        if self.held_a_run and not (resume or overwrite):
-            raise self._taken()
         if not self.held_a_run:
-            try:
-                with (path / "run.json").open("xb") as file:
-                    file.write(settings)
-            except FileExistsError:
-                raise self._taken() from None
+            with contextlib.suppress(FileExistsError), (path / "run.json").open("xb") as file:
+                file.write(settings)
+                return
+        if not (self.held_a_run and (resume or overwrite)):
+            raise FileExistsError(f"{str(path)!r} already holds a run. Pass --resume, --overwrite or another --out.")
 
     def write(self, files: dict[Path, bytes]) -> None:
         """The new files come first, so that the folder has a model whenever the process dies."""
@@ -79,9 +77,6 @@ class Folder:
     def _contents(self) -> set[Path]:
         products = [self.path / name for name in _PRODUCTS if (self.path / name).exists()]
         return {path for product in products for path in (product, *product.rglob("*"))}
-
-    def _taken(self) -> FileExistsError:
-        return FileExistsError(f"{str(self.path)!r} already holds a run. Pass --resume, --overwrite or another --out.")
 
 
 def _remove(paths: Collection[Path]) -> None:

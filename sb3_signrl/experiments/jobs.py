@@ -43,6 +43,7 @@ def run_jobs(
     (folder / "finished").mkdir(parents=True, exist_ok=True)
     console = Console(stderr=True)
     bystanders = set(multiprocessing.active_children())
+    n_done = len(jobs) - len(missing)
     pool = ProcessPoolExecutor(
         n_jobs,
         multiprocessing.get_context("spawn"),
@@ -51,11 +52,12 @@ def run_jobs(
         max_tasks_per_child=1 if isolated else None,
     )
     with pool, Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Runs", total=len(jobs), completed=len(jobs) - len(missing))
+        task = progress.add_task("Runs", total=len(jobs), completed=n_done)
         try:
             futures = {pool.submit(function, **job): file for file, job in missing.items()}
-            for count, future in enumerate(as_completed(futures), len(jobs) - len(missing) + 1):
-                write_atomically(futures[future], json.dumps(missing[futures[future]] | future.result()).encode())
+            for count, future in enumerate(as_completed(futures), n_done + 1):
+                file = futures[future]
+                write_atomically(file, json.dumps(missing[file] | future.result()).encode())
                 progress.advance(task)
                 if not console.is_terminal and count % max(1, len(jobs) // 20) == 0:
                     console.print(f"{count} of {len(jobs)} runs finished")
@@ -119,12 +121,16 @@ def _resident_mb(process: psutil.Process) -> float:
     return process.memory_info().rss / 1e6
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    writer = csv.DictWriter(
-        text := io.StringIO(), list({key: None for row in rows for key in row}), lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+def grouped(rows: Sequence[dict[str, Any]], key: str) -> dict[Any, list[dict[str, Any]]]:
+    return {name: [row for row in rows if row[key] == name] for name in dict.fromkeys(row[key] for row in rows)}
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], hidden: Sequence[str] = ()) -> None:
+    columns = list(dict.fromkeys(key for row in rows for key in row if key not in hidden))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(key)) for key in columns] for row in rows)
     write_atomically(path, text.getvalue().encode())
 
 

@@ -46,7 +46,7 @@ class Run:
         try:
             return cls(**json.loads(file.read_bytes()))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{str(file)!r} is damaged: {error}. Correct it, or start a new run.") from None
+            raise ValueError(f"{str(file)!r} is damaged. Correct it, or start a new run. {error}") from None
 
     def continued(self, **changes: Any) -> Run:
         """This run with a new budget or new workers. What it is learning cannot change."""
@@ -54,10 +54,9 @@ class Run:
         if not envs.is_same(changes.get("env", self.env), self.env):
             fixed.add("env")
         for name in changes.keys() & fixed:
-            if json.loads(json.dumps(changes[name])) != getattr(self, name):
-                raise ValueError(
-                    f"`{name}` is {changes[name]!r}, but the run has {getattr(self, name)!r}. Leave it out to resume."
-                )
+            own = getattr(self, name)
+            if json.loads(json.dumps(changes[name])) != own:
+                raise ValueError(f"`{name}` is {changes[name]!r}, but the run has {own!r}. Leave it out to resume.")
         return dataclasses.replace(self, **changes)
 
     def stamp(self, loop: dict[str, Any]) -> list[Any]:
@@ -92,6 +91,4 @@ class Run:
             venv = baselines.normalized(self.algo, venv) if self.normalize else venv
             return baselines.make_model(self.algo, venv, seed=self.seed, policy_kwargs=policy_kwargs, **hyperparams)
         except (TypeError, AssertionError) as error:
-            raise ValueError(
-                f"{self.algo} cannot be built on {self.env} with the settings {self.hyperparams}: {error}"
-            ) from error
+            raise ValueError(f"{self.algo} cannot be built on {self.env} with {self.hyperparams}: {error}") from error

@@ -83,9 +83,7 @@ def load(
     normalizer = saving.read_statistics(statistics, trusted) if statistics else None
     if without:
         model.loop = loop.without(*without)
-    return saved._replace(
-        vec_normalize=normalizer, env=env or saved.env, env_kwargs=saved.env_kwargs | (env_kwargs or {})
-    )
+    return Saved(model, normalizer, env or saved.env, saved.env_kwargs | (env_kwargs or {}), saved.schedule)
 
 
 def open_model(path: Path, env: Any = None, trusted: bool = False) -> Any:
@@ -99,8 +97,10 @@ def open_model(path: Path, env: Any = None, trusted: bool = False) -> Any:
 
 
 def _class_of(attributes: dict[str, Any]) -> Any:
+    """SB3's files do not name their algorithm, but each has an attribute of its own."""
     for mark, name in {"n_delta": "ARS", "_last_lstm_states": "RecurrentPPO"}.items():
         if mark in attributes:
             return getattr(import_extra("sb3_contrib", "contrib"), name)
     marks = {"clip_range": "PPO", "exploration_fraction": "DQN", "target_entropy": "SAC", "policy_delay": "TD3"}
-    return getattr(stable_baselines3, next((name for key, name in marks.items() if key in attributes), "A2C"))
+    name = next((name for mark, name in marks.items() if mark in attributes), "A2C")
+    return getattr(stable_baselines3, name)

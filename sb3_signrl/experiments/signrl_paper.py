@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from sb3_signrl.analysis import SCENARIOS, metrics, plots, record, scenario_env
 from sb3_signrl.analysis.scenarios import TABLE_II_WEIGHTS
 from sb3_signrl.experiments import FRESH_SEED
-from sb3_signrl.experiments.jobs import run_jobs, write_csv
+from sb3_signrl.experiments.jobs import grouped, run_jobs, write_csv
 from sb3_signrl.search.settings import PAPER_HYPERPARAMS
 from sb3_signrl.signrl import SIGNRL
 from signrl_envs.ranges import check_count
@@ -51,16 +51,14 @@ class _Curves(KVWriter):
     def write(self, values: dict[str, Any], excluded: dict[str, Any], step: int = 0) -> None:
         self.points.append((values["swarm/best_return"], values["swarm/best_average_return"]))
 
-    def close(self) -> None:
-        pass
-
 
 def _train(variant: str, seed: int, generations: int) -> tuple[SIGNRL, _Curves]:
     hyperparams, env_kwargs = VARIANTS[variant]
     # One episode a generation, as in the paper, so that all variants have its budget.
     hyperparams = {**hyperparams, "n_eval_episodes": 1}
     model = SIGNRL("MlpPolicy", gym.make("ContinuousCartPole-v0", **env_kwargs), seed=seed, n_threads=1, **hyperparams)
-    model.set_logger(Logger(None, [curves := _Curves()]))
+    curves = _Curves()
+    model.set_logger(Logger(None, [curves]))
     return model.learn(max_generations=generations, log_interval=1), curves
 
 
@@ -100,19 +98,14 @@ def read_weights(folder: Path) -> dict[int, np.ndarray]:
             raise ValueError(
                 f"{str(file)!r}: {error}. It must be UTF-8 text, one number a line, with a decimal point."
             ) from None
-        if len(weights) != 121 or not np.isfinite(weights).all():
-            raise ValueError(
-                f"{str(file)!r} has {np.isfinite(weights).sum()} finite numbers of {len(weights)}. It must have 121."
-            )
+        n_finite = np.isfinite(weights).sum()
+        if not n_finite == len(weights) == 121:
+            raise ValueError(f"{str(file)!r} has {n_finite} finite numbers of {len(weights)}. It must have 121.")
         if int(number[1]) in agents:
-            raise ValueError(
-                f"{str(folder)!r} holds {file.name} twice. Give the one folder to score, such as Train_Results."
-            )
+            raise ValueError(f"{str(folder)!r} holds {file.name} twice. Give one folder, such as Train_Results.")
         agents[int(number[1])] = weights
     if not agents:
-        raise FileNotFoundError(
-            f"There is no W_Cartpole_K.txt in {str(folder)!r}. Give the authors' Train_Results folder."
-        )
+        raise FileNotFoundError(f"{str(folder)!r} has no W_Cartpole_K.txt. Give the authors' Train_Results folder.")
     return dict(sorted(agents.items()))
 
 
@@ -136,11 +129,10 @@ def reproduce(
     else:
         agents = read_weights(Path(weights))
         rows = [{"variant": "authors", "seed": k, **score(authors_agent(agent))} for k, agent in agents.items()]
-    write_csv(out / "table2.csv", [{key: value for key, value in row.items() if key != "curves"} for row in rows])
+    write_csv(out / "table2.csv", rows, hidden=["curves"])
 
     summary = []
-    for variant in dict.fromkeys(row["variant"] for row in rows):
-        group = [row for row in rows if row["variant"] == variant]
+    for variant, group in grouped(rows, "variant").items():
         summary.append(_summarize(group))
         best = min(group, key=lambda row: (-row["disturbed_percent"], row["disturbed_log_xi"]))["seed"]
         model = _train(variant, best, generations)[0] if weights is None else authors_agent(agents[best])
@@ -163,7 +155,7 @@ def _summarize(group: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _plot_training(rows: list[dict[str, Any]], out: Path) -> None:
     for column, (name, label) in enumerate((("fig3", "best return"), ("fig4", "best average return (Eq. 9)"))):
-        figure, axes = plots.panels(1, len(VARIANTS), (3.4, 3.0), sharey=True)
+        figure, axes = plots.panels(1, len(VARIANTS), width=3.4, height=3.0, sharey=True)
         table: dict[str, np.ndarray] = {}
         for ax, variant in zip(axes[0], VARIANTS, strict=True):
             runs = np.array([row["curves"] for row in rows if row["variant"] == variant])[..., column]
@@ -176,10 +168,8 @@ def _plot_training(rows: list[dict[str, Any]], out: Path) -> None:
         axes[0, 0].set_ylabel(label)
         axes[0, 0].legend(loc="lower right")
         figure.savefig(out / f"{name}.png")
-        write_csv(
-            out / f"{name}.csv",
-            [{"generation": g} | {key: run[g - 1] for key, run in table.items()} for g in generation],
-        )
+        lines = [{"generation": g} | {key: run[g - 1] for key, run in table.items()} for g in generation]
+        write_csv(out / f"{name}.csv", lines)
 
 
 def _plot_disturbed(model: SIGNRL, variant: str, stem: Path) -> None:

@@ -14,8 +14,8 @@ def digest(name: str) -> str:
     source = name.rpartition(":")[0]
     # Making the env has put its folder on the path.
     folders = [Path(entry).resolve() for entry in sys.path]
-    installed = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
-    local = [path for path in folders if not any(path.is_relative_to(prefix / "lib") for prefix in installed)]
+    libraries = [Path(prefix).resolve() / "lib" for prefix in (sys.prefix, sys.base_prefix)]
+    local = [path for path in folders if not any(map(path.is_relative_to, libraries))]
     local = [path for path in local if path.name not in ("site-packages", "dist-packages")]
     waiting = [Path(source)] if source.endswith(".py") else list(_files(source, local))
     contents: dict[Path, bytes] = {}

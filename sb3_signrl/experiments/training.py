@@ -43,7 +43,8 @@ def train(
         run = dataclasses.replace(run, id=uuid.uuid4().hex)
     interrupts = Interrupts()
     with interrupts.handled(), contextlib.closing(run.make_vec_env()) as venv, watching_workers(venv):
-        model = (_resumed(run, path, venv, trusted) if resume else None) or run.make_model(venv)
+        file = _furthest(run, path) if resume else None
+        model = _resumed(run, file, venv, trusted) if file else run.make_model(venv)
         model.tensorboard_log = str(path / "tensorboard") if run.tensorboard else None
         settings = json.dumps(dataclasses.asdict(run), indent=2).encode()
         inner = rollout.describe(venv)
@@ -93,7 +94,7 @@ class _Saver:
         return self.model._n_updates > self._updates_at_start
 
     def checkpoints(self, every: int) -> CheckpointCallback:
-        """SB3's own callback, which is given this for its model. A subclass would force SIGNRL's slowest back end."""
+        """SB3's callback, with this object as its model. A subclass would force SIGNRL's slowest back end."""
         n_envs = self._venv.num_envs
         callback: Any = CheckpointCallback(max(1, every // n_envs), str(self.folder.path / "checkpoints"), "model")
         callback.n_calls = self.num_timesteps // n_envs
@@ -109,7 +110,7 @@ class _Saver:
 
     def write(self, file: Path, ask_envs: bool) -> None:
         model: Any = self.model
-        if not isinstance(model, SIGNRL):  # Which keeps its own record.
+        if not isinstance(model, SIGNRL):  # SIGNRL records its own loop.
             if ask_envs:
                 self._inner = rollout.describe(self._venv)
             model.loop = with_vec_wrappers(self._inner, model.env).to_data()
@@ -120,11 +121,7 @@ class _Saver:
         self.folder.write(files)
 
 
-def _resumed(run: Run, folder: Path, venv: VecEnv, trusted: bool) -> Any:
-    """The furthest intact model of the run, or None if it was killed before it saved one."""
-    file = _furthest(run, folder)
-    if file is None:
-        return None
+def _resumed(run: Run, file: Path, venv: VecEnv, trusted: bool) -> Any:
     trained = loop_of(open_model(file, trusted=trusted))
     if changes := trained.changes_to(rollout.describe(venv)):
         raise ValueError(
@@ -146,6 +143,7 @@ def _resumed(run: Run, folder: Path, venv: VecEnv, trusted: bool) -> Any:
 
 
 def _furthest(run: Run, folder: Path) -> Path | None:
+    """The run's furthest intact model, or None if it was killed before it saved one."""
     final = folder / "model.zip"
     progress = {}
     for file in [*folder.glob("model.zip"), *folder.glob("checkpoints/model_*_steps.zip")]:

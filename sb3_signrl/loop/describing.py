@@ -44,7 +44,7 @@ def describe_env(env: gym.Env, watches: Sequence[Watch] = ()) -> Loop:
             directions=base.simulation.lanes.direction.tolist(),
             fingerprint=_fingerprint(base.plant),
         )
-    with contextlib.suppress(TypeError):  # Some arguments take Python to write down.
+    with contextlib.suppress(TypeError):  # Not all arguments are plain data.
         loop = dataclasses.replace(loop, **_recipe(env, watches))
     return loop
 

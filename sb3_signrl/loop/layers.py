@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
     @property
     def time_limit(self) -> int:
-        return self.wrapper._max_episode_steps
+        return self.wrapper._max_episode_steps  # An env without a spec shows it nowhere else.
 
     def part(self) -> parts.Part:
         """What a `PART` does, read from the live wrapper."""
@@ -96,11 +96,10 @@ def _role(wrapper: Any) -> Role:
         return Role.TIME_LIMIT
     if kind is DisturbanceWrapper:
         return Role.DISTURBANCE
-    is_idle = (kind is vec_env.VecNormalize and not wrapper.norm_obs) or (
-        kind is vec_env.VecTransposeImage and wrapper.skip
-    )
+    only_rewards = kind is vec_env.VecNormalize and not wrapper.norm_obs
+    is_skipped = kind is vec_env.VecTransposeImage and wrapper.skip
     passes_on = kind.step in (gym.Wrapper.step, gym.RewardWrapper.step) and kind.reset is gym.Wrapper.reset
-    return Role.NEUTRAL if kind in _NEUTRAL or is_idle or passes_on else Role.PART
+    return Role.NEUTRAL if kind in _NEUTRAL or only_rewards or is_skipped or passes_on else Role.PART
 
 
 def _known_part(wrapper: Any, name: str) -> parts.Part | None:

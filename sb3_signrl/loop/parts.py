@@ -65,11 +65,11 @@ class ScaleAction(Part):
 
 @dataclass(frozen=True)
 class Affine(Part):
-    """Turns an observation into clip((observation - mean) * gain)."""
+    """Turns an observation into clip((observation - mean) * scale)."""
 
     @functools.cached_property
     def lines(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The mean and the gain, for each key that it changes."""
+        """The mean and the scale, for each key that it changes."""
         raise NotImplementedError
 
     @property
@@ -78,8 +78,8 @@ class Affine(Part):
 
     def observe(self, observation: Any, memory: dict[str, Any]) -> Any:
         changed = _by_key(observation)
-        for key, (mean, gain) in self.lines.items():
-            changed[key] = np.clip((changed[key] - mean) * gain, -self.limit, self.limit).astype(np.float32)
+        for key, (mean, scale) in self.lines.items():
+            changed[key] = np.clip((changed[key] - mean) * scale, -self.limit, self.limit).astype(np.float32)
         return changed.get(WHOLE, changed)
 
 
@@ -156,10 +156,8 @@ class Stack(Part):
         return np.concatenate(memory["frames"], self.axis)
 
 
-KINDS = {
-    kind.__name__: kind
-    for kind in (Unknown, Repeat, ScaleAction, ScaleObservation, Normalize, Transpose, Reshape, Flatten, Stack)
-}
+_KINDS = (Unknown, Repeat, ScaleAction, ScaleObservation, Normalize, Transpose, Reshape, Flatten, Stack)
+KINDS = {kind.__name__: kind for kind in _KINDS}
 
 
 def _by_key(observation: Any) -> dict[str, Any]:

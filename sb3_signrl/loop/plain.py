@@ -12,7 +12,7 @@ _KIND = ":kind:"
 
 
 def to_data(value: Any) -> Any:
-    """Raises a `TypeError` for a value that takes Python to write down."""
+    """Raises a `TypeError` for any other value."""
     if isinstance(value, np.ndarray):
         return {_KIND: "array", "object": value.tolist(), "dtype": value.dtype.name}
     if isinstance(value, np.generic):
@@ -20,10 +20,8 @@ def to_data(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_data(item) for item in value]
     if type(value) in _KINDS.values():
-        return {
-            _KIND: type(value).__name__,
-            **to_data({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}),
-        }
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {_KIND: type(value).__name__, **to_data(fields)}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: to_data(item) for key, item in value.items()}
     if type(value) in (bool, int, float, str, type(None)):

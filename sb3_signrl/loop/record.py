@@ -1,6 +1,7 @@
 """The record of a loop, and its form in a model file."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,7 +75,8 @@ class Loop:
             return ["it is no plant"]
         changes = []
         for name in {**self.fingerprint, **other.fingerprint}:
-            then, now = self.fingerprint.get(name, "not set"), other.fingerprint.get(name, "not set")
+            then = self.fingerprint.get(name, "not set")
+            now = other.fingerprint.get(name, "not set")
             if then != now and name != "equations":
                 changes.append(f"`{name}` was {then} and is {now}")
             elif then != now and then.partition(":")[0] == now.partition(":")[0]:  # Only one Python's digests compare.
@@ -82,8 +84,8 @@ class Loop:
         return changes
 
     def to_data(self) -> dict[str, Any]:
-        data = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        return data | {"parts": [{"kind": type(part).__name__, **dataclasses.asdict(part)} for part in self.parts]}
+        parts = [{"kind": type(part).__name__, **dataclasses.asdict(part)} for part in self.parts]
+        return vars(self) | {"parts": parts}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Loop:
@@ -99,10 +101,7 @@ class Loop:
 
 def n_repeats(parts: Sequence[Part]) -> int:
     """The plant's samples for each of the policy's."""
-    count = 1
-    for part in parts:
-        count *= part.count if isinstance(part, Repeat) else 1
-    return count
+    return math.prod(part.count for part in parts if isinstance(part, Repeat))
 
 
 def refusal(part: Part, remedy: str) -> ValueError:

@@ -41,19 +41,14 @@ def set_moments(wrapper: Any, moments: Moments) -> None:
 def held(wrapper: Any, moments: Moments | None = None) -> Iterator[None]:
     """The wrapper's statistics stay put, at these `moments` if any are given, and rewards pass unscaled."""
     flags = ("training", "norm_reward") if isinstance(wrapper, VecNormalize) else ("update_running_mean",)
-    settings = [getattr(wrapper, flag) for flag in flags]
-    own = moments_of(wrapper) if moments else None
-    try:
+    with contextlib.ExitStack() as undo:
         for flag in flags:
+            undo.callback(setattr, wrapper, flag, getattr(wrapper, flag))
             setattr(wrapper, flag, False)
         if moments:
+            undo.callback(set_moments, wrapper, moments_of(wrapper))
             set_moments(wrapper, moments)
         yield
-    finally:
-        for flag, setting in zip(flags, settings, strict=True):
-            setattr(wrapper, flag, setting)
-        if own:
-            set_moments(wrapper, own)
 
 
 def _by_key(wrapper: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_signrl.loop import layers, parts
 
-_STEPS = 10_000  # It is watched for this many.
+_WATCHED_STEPS = 10_000
 
 
 class Tap:
@@ -27,7 +27,7 @@ class Tap:
         self.after = after
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if self.watch.steps >= _STEPS:
+        if self.watch.steps >= _WATCHED_STEPS:
             return self.method(*arguments, **keywords)
         if self.before:
             self.before(*arguments, *keywords.values())
@@ -59,7 +59,8 @@ class Watch:
 
     @contextlib.contextmanager
     def tapping(self) -> Iterator[None]:
-        outer, inner = self.wrapper, layers.inner(self.wrapper)
+        outer = self.wrapper
+        inner = layers.inner(outer)
         taps: list[tuple[Any, ...]] = [(outer, "reset", None, self._passed_on), (inner, "reset", None, self._observed)]
         for env, before, after in ((outer, self._commanded, self._stepped), (inner, self._acted, self._observed)):
             if isinstance(env, VecEnv) and type(env).step is VecEnv.step:
@@ -101,12 +102,11 @@ class Watch:
 @contextlib.contextmanager
 def watching(env: Any) -> Iterator[list[Watch]]:
     """Watch each wrapper of this env that is not known."""
-    unknown = [
-        layer.wrapper
+    watches = [
+        Watch(layer.wrapper)
         for layer in layers.walk(env)
         if layer.role is layers.Role.PART and isinstance(layer.part(), parts.Unknown)
     ]
-    watches = [Watch(wrapper) for wrapper in unknown]
     with contextlib.ExitStack() as stack:
         for watch in watches:
             stack.enter_context(watch.tapping())
@@ -114,11 +114,10 @@ def watching(env: Any) -> Iterator[list[Watch]]:
 
 
 def _is_equal(one: Any, other: Any) -> bool:
-    """But for rounding to float32, in which policies work."""
+    """Equal as float32, in which policies work."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
     try:
-        one, other = np.asarray(one, np.float32), np.asarray(other, np.float32)
+        return np.array_equal(np.asarray(one, np.float32), np.asarray(other, np.float32), equal_nan=True)
     except TypeError, ValueError:
         return False
-    return one.shape == other.shape and np.array_equal(one, other, equal_nan=True)

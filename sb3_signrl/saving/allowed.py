@@ -66,10 +66,7 @@ CLASSES = _names(
 )
 """Classes that a file may name, as in `policy_kwargs`, but hold no instance of."""
 
-_BIT_GENERATORS = {
-    kind.__name__: kind
-    for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-}
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 
 def build(data: Any) -> Any:

@@ -8,7 +8,6 @@ import os
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +28,7 @@ def write_atomically(path: str | os.PathLike, content: bytes) -> None:
         with temporary.open("xb") as file:
             file.write(content)
             file.flush()
-            with _unless_refused():
-                os.fsync(file.fileno())
+            _sync(file.fileno())
         if target.exists():
             with contextlib.suppress(OSError):  # FAT and many network shares have no modes.
                 shutil.copymode(target, temporary)
@@ -39,11 +37,10 @@ def write_atomically(path: str | os.PathLike, content: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
+def _sync(descriptor: int) -> None:
     """Some file systems do not offer fsync. Others report there that the data was not written."""
     try:
-        yield
+        os.fsync(descriptor)
     except OSError as error:
         if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise
@@ -58,8 +55,8 @@ def with_zip_suffix(path: str | os.PathLike) -> Path:
 def read_model(source: Any) -> tuple[io.BytesIO, dict[str, Any]]:
     """An SB3 model file as a stream, and its attributes as JSON. Nothing is unpickled."""
     if isinstance(source, str | os.PathLike):
-        if Path(source).is_dir() or not Path(source).exists():
-            source = f"{source}.zip" if Path(f"{source}.zip").is_file() else source
+        if not Path(source).is_file() and Path(f"{source}.zip").is_file():
+            source = f"{source}.zip"
         if not Path(source).is_file():
             raise FileNotFoundError(f"There is no model file at {str(source)!r}. Give the path of a saved .zip file.")
         content = Path(source).read_bytes()

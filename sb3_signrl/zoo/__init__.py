@@ -12,7 +12,8 @@ HYPERPARAMS_FILE = Path(__file__).with_name("signrl.yml")
 def convert_params(sampled: dict[str, Any]) -> dict[str, Any]:
     """From a trial's parameters to the constructor's."""
     params = dict(sampled)
-    params["policy_kwargs"] = {"net_arch": [units] if (units := params.pop("hidden_units")) else []}
+    units = params.pop("hidden_units")
+    params["policy_kwargs"] = {"net_arch": [units] if units else []}
     return params
 
 
@@ -31,4 +32,5 @@ def register() -> None:
     """Make `--algo signrl` known to the Zoo's scripts in this process."""
     import_extra("rl_zoo3", "zoo").ALGOS["signrl"] = SIGNRL
     tuning = import_extra("rl_zoo3.hyperparams_opt", "zoo")
-    tuning.HYPERPARAMS_SAMPLER["signrl"], tuning.HYPERPARAMS_CONVERTER["signrl"] = sample_params, convert_params
+    tuning.HYPERPARAMS_SAMPLER["signrl"] = sample_params
+    tuning.HYPERPARAMS_CONVERTER["signrl"] = convert_params
