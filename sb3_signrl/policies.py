@@ -65,8 +65,8 @@ class MlpPolicy(ControllerPolicy):
         self.features_extractor = (
             FlattenExtractor(flat) if extractor is FlattenExtractor else self.make_features_extractor()
         )
-        widths = [self.features_extractor.features_dim, *self.net_arch, n_outputs]
-        n_weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))
+        widths = [int(width) for width in (self.features_extractor.features_dim, *self.net_arch, n_outputs)]
+        n_weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))  # NumPy's integers would overflow.
         check_memory(16 * n_weights, f"`net_arch`={self.net_arch}", "Use smaller layers.")
         self.layers = nn.Sequential(*create_mlp(widths[0], n_outputs, self.net_arch, activation_fn))
         self.train(False)

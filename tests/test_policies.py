@@ -75,9 +75,19 @@ def test_parts_with_no_compiled_form_train_through_torch(kwargs, backend):
     model = SIGNRL("MlpPolicy", Target(), policy_kwargs=kwargs, seed=0, backend=backend).learn(20_000)
     assert mean_miss(model) < 0.25
     model.save("model")
-    assert mean_miss(SIGNRL.load("model")) == mean_miss(model)
+    assert mean_miss(SIGNRL.load("model", trusted="features_extractor_class" in kwargs)) == mean_miss(model)
     inputs = ((0.3 - model.policy.mean) * model.policy.gain).float()[None]
     assert model.predict(np.array([0.3]))[0] == pytest.approx(model.policy.outputs(inputs).tanh().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("features_dim", "hidden"), [(np.int32(2**20), 2**20), (2**20, np.int32(2**20))])
+def test_a_huge_network_is_refused_when_its_sizes_are_numpy_integers(features_dim, hidden):
+    extractor = {
+        "features_extractor_class": BaseFeaturesExtractor,
+        "features_extractor_kwargs": {"features_dim": features_dim},
+    }
+    with pytest.raises(ValueError, match=r"would need 17,592\.2 GB"):
+        MlpPolicy(spaces.Box(-1, 1), spaces.Box(-1, 1), net_arch=[hidden], **extractor)
 
 
 def test_images_alone_and_in_a_dict():
