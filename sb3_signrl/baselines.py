@@ -94,10 +94,10 @@ def make_model(algorithm: str, env: GymEnv, **hyperparams: Any) -> BaseAlgorithm
     :param algorithm: "signrl", "paper" (SIGNRL as published), "a2c" or "ars".
     :param env: See `normalized`.
     """
-    cls, policy = (
-        algorithm_class(algorithm),
-        "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy",
-    )
+    cls = algorithm_class(algorithm)
+    if cls is not SIGNRL:
+        _check_choices_start_at_zero(algorithm, env.observation_space)
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
     settings = {"paper": PAPER_HYPERPARAMS, "a2c": A2C_HYPERPARAMS, "ars": ARS_HYPERPARAMS}.get(algorithm, {})
     rescaled = algorithm == "a2c" and policy == "MlpPolicy"
     arguments = {"policy": RescaledPolicy if rescaled else policy, "device": "cpu", **settings, **hyperparams}
@@ -106,3 +106,14 @@ def make_model(algorithm: str, env: GymEnv, **hyperparams: Any) -> BaseAlgorithm
     if arguments["policy"] == "LinearPolicy":
         arguments["policy_kwargs"].pop("net_arch", None)
     return cls(env=env, **arguments)
+
+
+def _check_choices_start_at_zero(algorithm: str, observation_space: spaces.Space) -> None:
+    """SB3 one-hot encodes a choice as it is, whatever the space's `start`."""
+    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    for part in parts:
+        if np.any(getattr(part, "start", 0)):
+            raise ValueError(
+                f"`env` observes {part}, but {algorithm} needs choices that start at 0. "
+                "Wrap the env in gymnasium.wrappers.FlattenObservation, or train it with signrl."
+            )

@@ -309,3 +309,27 @@ def test_a_recurrent_model_is_evaluated(signrl):
     RecurrentPPO("MlpLstmPolicy", "Pendulum-v1").save("model")
     result = signrl("evaluate model --env Pendulum-v1 --env-kwarg max_episode_steps=1e1 --json --episodes 1")
     assert json.loads(result)["scenarios"]["result"]["mean_length"] == 10
+
+
+DIALS = """
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.envs import IdentityEnv
+def observing(space):
+    return gym.wrappers.TransformObservation(IdentityEnv(2), lambda _: space.sample(), space)
+def discrete(): return observing(spaces.Discrete(3, start=1))
+def multi(): return observing(spaces.MultiDiscrete([2, 2], start=[0, -1]))
+def nested(): return observing(spaces.Dict(dial=spaces.Discrete(3, start=1)))
+def flattened(): return gym.wrappers.FlattenObservation(discrete())
+"""
+
+
+@pytest.mark.parametrize("algo", ["a2c", "ars"])
+def test_baselines_refuse_choices_that_do_not_start_at_zero_and_the_remedy_works(signrl, tmp_path, algo):
+    file = tmp_path / "dials.py"
+    file.write_text(DIALS)
+    for name in ("discrete", "multi", "nested"):
+        error = signrl(f"train {file}:{name} --algo {algo} --steps 200 --out a", fails=True)
+        assert "start=" in error and "FlattenObservation" in error
+        assert not Path("a").exists()
+    assert "Saved" in signrl(f"train {file}:flattened --algo {algo} --steps 200 --out a")
