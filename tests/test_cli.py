@@ -333,3 +333,15 @@ def test_baselines_refuse_choices_that_do_not_start_at_zero_and_the_remedy_works
         assert "start=" in error and "FlattenObservation" in error
         assert not Path("a").exists()
     assert "Saved" in signrl(f"train {file}:flattened --algo {algo} --steps 200 --out a")
+
+
+def test_a_plant_file_may_have_its_suffix_in_capitals(signrl):
+    file = Path("oven.PY")
+    file.write_text((ROOT / "examples/maglev.py").read_text())
+    signrl("train oven.PY:plant --steps 1000 --out a")
+    assert json.loads(Path("a/run.json").read_text())["env"] == f"{file.resolve()}:plant"
+    before = sources.digest("oven.PY:plant")
+    file.write_text(file.read_text() + "EDITED = True\n")
+    assert sources.digest("oven.PY:plant") != before
+    file.unlink()
+    assert "moved or deleted" in signrl("evaluate a", fails=True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import multiprocessing
 import re
@@ -19,10 +20,14 @@ from signrl_envs import Plant
 from signrl_envs.ranges import check_count
 
 
+def names_a_file(source: str) -> bool:
+    return source.lower().endswith(".py")
+
+
 def absolute(name: str) -> str:
     """The name with a module in this folder spelled as its full path, so that it works from anywhere."""
     source, _, target = name.rpartition(":")
-    file = Path(source if source.endswith(".py") else f"{source}.py")
+    file = Path(source if names_a_file(source) else f"{source}.py")
     return f"{file.resolve()}:{target}" if source and file.is_file() else name
 
 
@@ -46,7 +51,7 @@ def is_same(name: str, trained: str) -> bool:
 
 def check_not_moved(name: str, remedy: str) -> None:
     source = name.rpartition(":")[0]
-    if source.endswith(".py") and not Path(source).is_file():
+    if names_a_file(source) and not Path(source).is_file():
         raise FileNotFoundError(f"The env's file {source!r} was moved or deleted after training. {remedy}")
 
 
@@ -76,15 +81,17 @@ def make_env(name: str, /, **kwargs: Any) -> gym.Env:
 
 @functools.cache
 def _import(source: str) -> ModuleType:
-    if not source.endswith(".py"):
+    if not names_a_file(source):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(source)
     if not Path(source).is_file():
         raise FileNotFoundError(f"There is no file {source!r}. Give the env as FILE.py:NAME.")
     sys.path.append(str(Path(source).resolve().parent))  # For its own imports.
-    spec: Any = importlib.util.spec_from_file_location(f"_signrl_user_{Path(source).stem}", source)
+    # Python would find no loader for a suffix in capitals.
+    loader = importlib.machinery.SourceFileLoader(f"_signrl_user_{Path(source).stem}", source)
+    spec: Any = importlib.util.spec_from_file_location(loader.name, source, loader=loader)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 

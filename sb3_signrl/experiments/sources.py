@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sb3_signrl.experiments.envs import names_a_file
+
 _OURS = ("sb3_signrl", "signrl_envs")
 
 
@@ -17,7 +19,7 @@ def digest(name: str) -> str:
     libraries = [Path(prefix).resolve() / "lib" for prefix in (sys.prefix, sys.base_prefix)]
     local = [path for path in folders if not any(map(path.is_relative_to, libraries))]
     local = [path for path in local if path.name not in ("site-packages", "dist-packages")]
-    waiting = [Path(source)] if source.endswith(".py") else list(_files(source, local))
+    waiting = [Path(source)] if names_a_file(source) else list(_files(source, local))
     contents: dict[Path, bytes] = {}
     while waiting:
         file = waiting.pop()
