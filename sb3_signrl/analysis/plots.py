@@ -101,18 +101,15 @@ def save_animation(
     """One episode as a GIF in real time, for up to 1,000 frames. The env's `render_mode` must be "rgb_array"."""
     if env.render_mode != "rgb_array":
         raise ValueError(f'`env` has render_mode={env.render_mode!r}. Make it with render_mode="rgb_array".')
-    predict = predictor(model, env, vec_normalize)
+    pilot = predictor(model, env, vec_normalize)
     fps = env.metadata.get("render_fps", 30)
     stride = math.ceil(fps / 25)
     frames: list[Image.Image] = []
     with statistics_held(model, env, vec_normalize):
         observation, _ = env.reset(seed=seed)
-        for step in range(_MOST_FRAMES * stride):
-            observation, _, terminated, truncated, info = env.step(predict(observation))
+        for k, step in zip(range(_MOST_FRAMES * stride), pilot.play(env, observation), strict=False):
             # A disturbed step replaces the frame before it, so that no impulse falls between two.
-            if step % stride == 0 or np.any(info.get("df", 0)):
+            if k % stride == 0 or np.any(step.info.get("df", 0)):
                 frame = Image.fromarray(np.asarray(env.render()))
-                frames[step // stride :] = [frame.quantize(32, Image.Quantize.FASTOCTREE)]
-            if terminated or truncated:
-                break
+                frames[k // stride :] = [frame.quantize(32, Image.Quantize.FASTOCTREE)]
     frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=1000 * stride / fps, loop=0)

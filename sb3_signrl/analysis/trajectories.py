@@ -1,6 +1,7 @@
 """Records episodes of any SB3 model. On a plant they run through the kernel."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import gymnasium as gym
@@ -64,20 +65,16 @@ class _FirstSlot(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         self.venv.seed(seed)
         self.venv.set_options(options)
-        return self._first(self.venv.reset()), {}
+        return encoding.row(self.venv.reset(), 0), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         observations, rewards, dones, infos = self.venv.step(np.array([action] * self.venv.num_envs))
-        observation = self._first(observations)
+        observation = encoding.row(observations, 0)
         last = infos[0].get("terminal_observation")
         if last is not None and np.shape(last) == np.shape(observation):  # Not every wrapper converts it.
             observation = last
         truncated = bool(dones[0] and infos[0].get("TimeLimit.truncated"))
         return observation, rewards[0], bool(dones[0]) and not truncated, truncated, infos[0]
-
-    @staticmethod
-    def _first(batch: Any) -> Any:
-        return {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]
 
 
 def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) -> Trajectories:
@@ -91,29 +88,22 @@ def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) 
 
     signals = []
     outcomes = []
-    rules = Rules()
+    max_steps = Rules().max_steps
     for k, seed in enumerate(seeds.tolist()):
         observation, _ = env.reset(seed=seed, options=None if starts is None else {"state": starts[k]})
-        pilot.reset()
         states = [seen(observation)]
         actions = []
         disturbances = []
         total = 0.0
-        for _ in range(rules.max_steps):
-            action = pilot(observation)
-            actions.append(np.array(action).ravel())
-            observation, reward, terminated, truncated, info = env.step(action)
-            states.append(seen(observation))
-            disturbances.append(np.ravel(info.get("df", np.zeros(np.size(action)))))
-            total += float(reward)
-            if terminated or truncated:
-                break
-        else:
-            raise ValueError(
-                f"An episode of `env` had not ended after {rules.max_steps:,} steps. Wrap it in TimeLimit."
-            )
+        for step in itertools.islice(pilot.play(env, observation), max_steps):
+            states.append(seen(step.observation))
+            actions.append(step.action.ravel())
+            disturbances.append(np.ravel(step.info.get("df", np.zeros(step.action.size))))
+            total += float(step.reward)
+        if not (step.terminated or step.truncated):
+            raise ValueError(f"An episode of `env` had not ended after {max_steps:,} steps. Wrap it in TimeLimit.")
         signals.append((*zip(*states, strict=True), actions, disturbances))
-        outcomes.append((total, len(actions), not terminated, info.get("failed", False)))
+        outcomes.append((total, len(actions), not step.terminated, step.info.get("failed", False)))
     true, observed, outputs, references, *inputs = map(_padded, zip(*signals, strict=True))
     return Trajectories(true, observed, *inputs, *map(np.array, zip(*outcomes, strict=True)), outputs, references)  # type: ignore[call-arg]
 

@@ -46,6 +46,13 @@ def encode(space: Any, observations: Any) -> np.ndarray:
     return rows
 
 
+def row(observations: Any, index: int) -> Any:
+    """One observation of a VecEnv's batch."""
+    if isinstance(observations, dict):
+        return {key: part[index] for key, part in observations.items()}
+    return observations[index]
+
+
 def measured_inputs(space: spaces.Space) -> np.ndarray:
     """Which inputs have units of their own, and so need normalising. Pixels and choices do not."""
     flags = [[isinstance(p, spaces.Box) and not is_image_space(p)] * spaces.flatdim(p) for _, p, _ in parts(space)]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +15,15 @@ from sb3_signrl.loop.describing import parts_of
 from sb3_signrl.loop.layers import normalizers
 from sb3_signrl.loop.record import n_repeats
 from sb3_signrl.trained.loops import loop_of, parts_to_apply
+
+
+class Transition(NamedTuple):
+    action: np.ndarray
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
 
 
 class Pilot:
@@ -46,6 +55,17 @@ class Pilot:
             self._action = action
         self._steps += 1
         return np.array(self._action)[()]  # A copy, which the env may edit.
+
+    def play(self, env: gym.Env, observation: Any) -> Iterator[Transition]:
+        """An episode, step by step, from the observation that `env.reset` returned."""
+        self.reset()
+        while True:
+            action = self(observation)
+            step = Transition(action.copy(), *env.step(action))
+            yield step
+            if step.terminated or step.truncated:
+                return
+            observation = step.observation
 
 
 def predictor(model: Any, env: Any = None, vec_normalize: VecNormalize | None = None) -> Pilot:

@@ -59,8 +59,7 @@ class Teacher:
         for slot, pilot in enumerate(self._pilots):
             if dones[slot] and isinstance(pilot, Pilot):
                 pilot.reset()
-            is_dict = isinstance(observations, dict)
-            answers.append(pilot({k: v[slot] for k, v in observations.items()} if is_dict else observations[slot]))
+            answers.append(pilot(encoding.row(observations, slot)))
         return answers
 
 
