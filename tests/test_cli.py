@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_signrl import SIGNRL
 from sb3_signrl.cli import main, values
 from sb3_signrl.experiments import envs, folders, sources
+from sb3_signrl.experiments.runs import Run
 from sb3_signrl.experiments.saved import open_model
 from sb3_signrl.loop.record import Loop
 from tests.helpers import ROOT, Target, python, start, weights
@@ -345,3 +346,27 @@ def test_a_plant_file_may_have_its_suffix_in_capitals(signrl):
     assert sources.digest("oven.PY:plant") != before
     file.unlink()
     assert "moved or deleted" in signrl("evaluate a", fails=True)
+
+
+def test_signrl_is_given_a_limit_only_if_the_run_has_one(signrl, monkeypatch):
+    limits = []
+    learn = SIGNRL.learn
+
+    def learn_briefly(model, total_timesteps, *args, **kwargs):
+        limits.append(total_timesteps)
+        return learn(model, None, *args, max_generations=1, **kwargs)
+
+    monkeypatch.setattr(SIGNRL, "learn", learn_briefly)
+    signrl("train --out a --checkpoint-every 1000")
+    signrl("train --out a --resume")
+    assert limits == [None, None]
+    assert json.loads(Path("a/run.json").read_text())["steps"] is None
+    for option in ("--steps 1e6", ""):
+        done = SIGNRL.load("a/model.zip").search_state.steps
+        signrl(f"train --out a --resume {option}")
+        assert limits[-1] == 1_000_000 - done
+
+
+@pytest.mark.parametrize("algo", ["a2c", "ars"])
+def test_a_baseline_always_has_a_limit(algo):
+    assert Run(algo=algo).steps == 3_000_000

@@ -10,6 +10,8 @@ from typer import Argument, Exit, Option
 from sb3_signrl.cli import common, evaluate, values
 from sb3_signrl.experiments import FRESH_SEED
 
+_DEFAULT_STEPS = "for SIGNRL on a compiled plant, until it stops improving; otherwise 3e6"
+
 
 def train(
     env: Annotated[str | None, Argument(help=common.ENV_HELP, show_default="ContinuousCartPole-v0")] = None,
@@ -17,7 +19,7 @@ def train(
         str | None, Option(help="signrl, paper (SIGNRL as published), a2c or ars.", show_default="signrl")
     ] = None,
     steps: Annotated[
-        int | None, Option(parser=values.count, metavar="N", help="Env steps in all.", show_default="3e6")
+        int | None, Option(parser=values.count, metavar="N", help="Env steps in all.", show_default=_DEFAULT_STEPS)
     ] = None,
     seed: Annotated[int | None, Option(show_default="0")] = None,
     n_envs: Annotated[int | None, Option(show_default="8 for a2c, otherwise 1")] = None,

@@ -12,15 +12,16 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_signrl import baselines
 from sb3_signrl.checks import check_choice
 from sb3_signrl.experiments import envs
-from sb3_signrl.training.budget import DEFAULT_TIMESTEPS
 from signrl_envs.ranges import check_count
+
+BASELINE_STEPS = 3_000_000
 
 
 @dataclass(frozen=True)
 class Run:
     env: str = "ContinuousCartPole-v0"
     algo: str = "signrl"
-    steps: int = DEFAULT_TIMESTEPS
+    steps: int | None = None  # In all. Without a limit, SIGNRL decides when to stop.
     seed: int = 0
     n_envs: int | None = None
     vec_env: str = "dummy"
@@ -33,7 +34,10 @@ class Run:
 
     def __post_init__(self) -> None:
         check_choice("algo", self.algo, baselines.ALGORITHMS)
-        check_count("steps", self.steps)
+        if self.steps is not None:
+            check_count("steps", self.steps)
+        elif self.algo in ("a2c", "ars"):  # They cannot tell when to stop.
+            object.__setattr__(self, "steps", BASELINE_STEPS)
         check_count("seed", self.seed, lowest=0)
         if self.checkpoint_every is not None:
             check_count("checkpoint_every", self.checkpoint_every)

@@ -36,7 +36,7 @@ def train(
     progress_bar: bool = False,
     trusted: bool = False,
 ) -> Any:
-    """Train until `run.steps` in all. However training ends, Ctrl-C included, what was learnt is saved."""
+    """Train to `run.steps` in all, if it is set. However training ends, Ctrl-C included, what was learnt is saved."""
     if resume:
         envs.check_not_moved(run.env, "Give its new path before --resume.")
     else:
@@ -52,10 +52,11 @@ def train(
         saver = _Saver(model, venv, inner, Folder(path, settings, resume, overwrite), interrupts)
         # SIGNRL plays an unfinished generation again, so a resumed run ends where an unbroken one would.
         done = model.search_state.steps if isinstance(model, SIGNRL) else model.num_timesteps
+        remaining = None if run.steps is None else run.steps - done
         try:
-            if done < run.steps:
+            if remaining is None or remaining > 0:
                 callbacks = [saver.checkpoints(run.checkpoint_every)] if run.checkpoint_every else []
-                model.learn(run.steps - done, callbacks, reset_num_timesteps=False, progress_bar=progress_bar)
+                model.learn(remaining, callbacks, reset_num_timesteps=False, progress_bar=progress_bar)
             interrupts.held = True
             saver.write(path / "model.zip", ask_envs=True)
         except BaseException as error:
