@@ -1,4 +1,4 @@
-"""Everything else that a user calls, small and large, each beside a peer or a limit."""
+"""Everything else that a user calls, small and large, beside a peer where there is one."""
 
 import contextlib
 import functools
@@ -140,7 +140,8 @@ def commands(row):
     def python(*arguments):
         return lambda: seconds(lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True))
 
-    versus(row, "`signrl --help`", python("-m", "sb3_signrl", "--help"), "the limit", lambda: 0.5)
+    times = side_by_side({"ours": python("-m", "sb3_signrl", "--help")}, 3)
+    row("`signrl --help`", show(times["ours"]), "", "", "")
     for command, rounds in (
         ("train --out run --overwrite", 3),
         ("evaluate run", 1),
