@@ -69,6 +69,9 @@ def train(
             print(message, file=sys.stderr)
             raise Exit(130) from None
     seconds = time.perf_counter() - began
-    print(f"Trained to {model.num_timesteps:,} steps in {seconds:.1f} s. Saved {folder / 'model.zip'}\n")
+    print(f"Trained to {model.num_timesteps:,} steps in {seconds:.1f} s. Saved {folder / 'model.zip'}")
+    if reason := getattr(model, "stop_reason", ""):  # Only SIGNRL gives one.
+        print(f"Training ended because {reason}.")
+    print()
     saved_run = saved.Saved(model, None, run.env, run.env_kwargs)
     evaluate.show_reports(run.env, evaluate.play(saved_run, None, FRESH_SEED)[0])
