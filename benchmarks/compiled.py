@@ -14,7 +14,7 @@ from benchmarks.timing import learning_rate, seconds, side_by_side, table
 from examples import maglev, mixing_tank
 from sb3_signrl import SIGNRL, Plant, Uniform
 from sb3_signrl.machine import n_cores
-from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.base import Jobs, Rules
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import describe
 
@@ -40,7 +40,7 @@ def against_evosax():
         rates = side_by_side(
             {
                 "`learn`": lambda n=n: learning_rate(SIGNRL("MlpPolicy", CART_POLE, n_particles=n, seed=next(seeds))),
-                "kernel alone": lambda: BUDGET / seconds(lambda: kernel.run(parameters, *jobs)),
+                "kernel alone": lambda: BUDGET / seconds(lambda: kernel.run(parameters, Jobs.unmarked(*jobs))),
                 "evosax": evosax,
             },
             rounds=15,

@@ -28,7 +28,7 @@ from benchmarks.timing import table
 from sb3_signrl import SIGNRL
 from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.policies import LinearPolicy, MlpPolicy
-from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.base import Jobs, Rules
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import describe
 
@@ -168,7 +168,7 @@ class Problem:
             input_scale=1 / np.full(shape, self.task.magnitudes),
         )
         which = np.repeat(np.arange(len(candidates)), len(seeds))
-        episodes = self.backend.run(parameters, which, np.tile(seeds, len(candidates)))
+        episodes = self.backend.run(parameters, Jobs.unmarked(which, np.tile(seeds, len(candidates))))
         mean_costs = -episodes.totals.reshape(len(candidates), -1).mean(axis=1)
         return np.nan_to_num(mean_costs, nan=np.finfo(float).max), int(episodes.lengths.sum())
 

@@ -51,11 +51,12 @@ class SIGNRL(BaseAlgorithm):
         the cost, so they are kept only if `cognitive` is above 0.
     :param turbulence: The standard deviation of the noise added to each velocity.
     :param blend_leader: Lead by a weighted mean of the better half, rather than by the single best.
-    :param adapt_gains: Give each particle a gain for each tensor of weights, so the swarm finds their scale.
+    :param adapt_gains: Give each particle of a wide start a scale for each tensor of weights.
     :param centre_outputs: Search the outputs at the mean observation in place of the last biases.
-    :param cooling: Lower the turbulence while the swarm wanders without gain. Needs `selection="champion"`.
-    :param restarts: When the swarm stalls, try a new one beside it. Needs `selection="champion"`.
-    :param initial_weights: "wide", "glorot", or "unit_interval" for positions and velocities in [0, 1).
+    :param cooling: Adapt the turbulence: its size, and later its shape. Needs `selection="champion"`.
+    :param restarts: Race the swarm against scouts from other starts. Needs `selection="champion"`.
+    :param initial_weights: "wide" for random ones, "linear" for a linear law with no gain, "both" to race the two,
+        "glorot", or "unit_interval" for positions and velocities in [0, 1).
     :param selection: The policy returned. "champion": the last leader that proved better on fresh episodes.
         "leader": the latest leader, untested. "average_return": Eq. 9.
     :param risk: Rank a particle by the "mean" of its episodes, the "worst", or the mean of this share of the worst.
@@ -80,7 +81,7 @@ class SIGNRL(BaseAlgorithm):
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
         *,
-        n_particles: int = 25,
+        n_particles: int = 27,
         n_eval_episodes: int | None = None,
         inertia: float = 0.05,
         cognitive: float = 0.0,
@@ -95,7 +96,7 @@ class SIGNRL(BaseAlgorithm):
         centre_outputs: bool = True,
         cooling: bool = True,
         restarts: bool = True,
-        initial_weights: str = "wide",
+        initial_weights: str = "both",
         selection: str = "champion",
         risk: str | float = "mean",
         horizon: int | None = None,
@@ -136,6 +137,7 @@ class SIGNRL(BaseAlgorithm):
         self.imitation_fit: float | None = None
         self._access: rollout.Access | None = None
         self.backend_used: str | None = None
+        self.stop_reason: str | None = None
         self._session: Session | None = None
         if _init_setup_model:
             self._setup_model()
@@ -211,7 +213,8 @@ class SIGNRL(BaseAlgorithm):
         Train on from where the swarm is, until the first limit is reached.
 
         :param total_timesteps: Steps to train for; the last generation is finished.
-            3,000,000 unless another limit is given.
+            With no limit of any kind, a compiled plant trains until it stops improving, and any other env for
+            3,000,000 steps. `stop_reason` then says what ended it.
         :param log_interval: Generations between logs, or None for no logs. By default a run logs about fifty times.
         :param max_generations: Generations to train for.
         :param max_seconds: Wall-clock time to train for. A generation that it cuts short is dropped.
@@ -293,7 +296,7 @@ class SIGNRL(BaseAlgorithm):
         write_logs(self, self._session)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "search_state", "_session", "_access"]
+        return [*super()._excluded_save_params(), "search_state", "stop_reason", "_session", "_access"]
 
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the policy and the swarm. A failure leaves any earlier file at `path` as it was."""

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from sb3_signrl.search.progress import COLDEST, Progress
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
@@ -13,7 +14,6 @@ from sb3_signrl.controllers.tally import count_steps, empty_tallies
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search.contest import Contest
 from sb3_signrl.search.normalizer import Normalizer
-from sb3_signrl.search.progress import COLDEST, Progress
 from tests.helpers import Target, weights
 
 

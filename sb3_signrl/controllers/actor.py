@@ -37,7 +37,7 @@ def _act(bundle: Any) -> bool:
     structure, head, frame, tally = bundle.contents
     saturation = step(structure, head, frame)
     if len(tally):
-        count_step(tally, frame.observation, saturation, 1.0)
+        count_step(tally, frame.observation, frame.memory, saturation, 1.0)
     return math.isfinite(frame.observation.sum() + frame.action.sum())
 
 
@@ -67,7 +67,7 @@ def make_actor(controller: Controller, parameters: Parameters, row: int, tally: 
     def act() -> bool:
         action[None], saturation = controller.act(parameters, observation[None], memory[None], np.array([row]))
         if tally is not None:
-            count_steps(tally[None], np.zeros(1, np.int64), observation[None], saturation)
+            count_steps(tally[None], np.zeros(1, np.int64), observation[None], memory[None], saturation)
         return math.isfinite(observation.sum() + action.sum())
 
     return Actor(observation, memory, action, act)

@@ -60,6 +60,20 @@ class Tensor(NamedTuple):
     is_matrix: bool
 
 
+class Activity(NamedTuple):
+    """What one of a controller's matrices does, over some sampled steps."""
+
+    signals: np.ndarray  # What it multiplies, with a row for each sample. The constant 1 is left out.
+    sensitivity: np.ndarray  # For each of its rows, the mean square of the outputs' derivatives by that row's result.
+
+
+class LinearLaw(NamedTuple):
+    """How a controller holds a linear law of its inputs and memory: in the first rows of its first matrix."""
+
+    weights: np.ndarray  # Those of the law that has no gain.
+    n_rows: int
+
+
 def step(structure: Any, head: Head, frame: Frame) -> Any:
     """In compiled code: fill the frame's action and update its memory. Returns the action's saturated share."""
     raise NotImplementedError
@@ -121,6 +135,18 @@ class Controller(ABC):
     @abstractmethod
     def graph(self, g: Any, weights: np.ndarray, inputs: Any) -> Any:
         """Its outputs, as nodes of an ONNX graph."""
+
+    def matrices(self) -> list[np.ndarray]:
+        """The indices of the weights that multiply signals, as matrices whose last column is for the constant 1."""
+        return []
+
+    def activity(self, weights: np.ndarray, inputs: np.ndarray, memory: np.ndarray) -> list[Activity]:
+        """For each of `matrices`, given rows of normalised inputs and of the memory after they were taken in."""
+        return []
+
+    def linear_law(self) -> LinearLaw | None:
+        """None if it cannot hold one."""
+        return None
 
     def centre(self, weights: np.ndarray) -> None:  # noqa: B027
         """In each row, replace the outputs wanted at the mean observation by the weights that give them."""

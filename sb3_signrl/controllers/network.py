@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sb3_signrl.controllers.base import Controller, Frame, Tensor, law
-from sb3_signrl.controllers.heads import CHOOSE, Head, to_action
+from sb3_signrl.controllers.base import Activity, Controller, Frame, LinearLaw, Tensor, law
+from sb3_signrl.controllers.heads import Head, to_action
 from sb3_signrl.controllers.simd import clamp, if_greater, inline, load, single, store, tanh
 from signrl_envs.compiling.jit import jit
 
@@ -37,7 +37,8 @@ LAST_LAYER = Spread(matrix=0.62, biases=0.63)
 
 FIRST_SCALE_RATES = Spread(matrix=0.28, biases=0.11)
 SCALE_RATES = Spread(matrix=0.23, biases=0.2)
-CHOICE_RATE = 0.2  # Scale matters little where only the largest output counts, and searching it adds noise.
+
+NEARLY_LINEAR = 1 / 16  # A signal scaled by this passes through tanh almost unchanged.
 
 
 class Network(Controller):
@@ -48,12 +49,17 @@ class Network(Controller):
     def n_scratch(self) -> int:
         return int(self.structure.sizes.sum())
 
+    @property
+    def n_layer_weights(self) -> int:
+        return sum((n_in + 1) * n_out for n_in, n_out in itertools.pairwise(self.structure.sizes.tolist()))
+
     def layers(self, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each layer's matrix and biases, as views of one row of weights."""
         layers = []
-        for n_in, n_out in itertools.pairwise(self.structure.sizes):
-            matrix, biases, weights = np.split(weights, [n_in * n_out, (n_in + 1) * n_out])
-            layers.append((matrix.reshape(n_out, n_in), biases))
+        for n_in, n_out in itertools.pairwise(self.structure.sizes.tolist()):
+            size = n_in * n_out
+            layers.append((weights[:size].reshape(n_out, n_in), weights[size : size + n_out]))
+            weights = weights[size + n_out :]
         return layers
 
     def tensors(self, glorot: bool) -> list[Tensor]:
@@ -63,9 +69,40 @@ class Network(Controller):
     def _layer_tensors(self, shapes: list[Any], k: int, glorot: bool) -> Iterator[Tensor]:
         units = Spread(_glorot(shapes[k]), _glorot(shapes[k])) if glorot else _units(shapes, k)
         rates = FIRST_SCALE_RATES if k == 0 else SCALE_RATES
-        slowing = CHOICE_RATE if self.head.kind == CHOOSE else 1.0
-        yield Tensor(np.zeros(math.prod(shapes[k]), np.float32), units.matrix, rates.matrix * slowing, is_matrix=True)
-        yield Tensor(np.zeros(shapes[k][0], np.float32), units.biases, rates.biases * slowing, is_matrix=False)
+        yield Tensor(np.zeros(math.prod(shapes[k]), np.float32), units.matrix, rates.matrix, is_matrix=True)
+        yield Tensor(np.zeros(shapes[k][0], np.float32), units.biases, rates.biases, is_matrix=False)
+
+    def matrices(self) -> list[np.ndarray]:
+        return [np.column_stack(layer) for layer in self.layers(np.arange(self.n_layer_weights))]
+
+    def activity(self, weights: np.ndarray, inputs: np.ndarray, memory: np.ndarray) -> list[Activity]:
+        layers = self.layers(weights)
+        signals = [inputs]
+        for matrix, biases in layers[:-1]:
+            total = signals[-1] @ matrix.T + biases
+            signals.append(np.maximum(total, 0) if self.structure.relu else np.tanh(total))
+        n_outputs = len(layers[-1][1])
+        sensitivities = [np.full(n_outputs, 1 / n_outputs)]
+        for (matrix, _), hidden in zip(layers[:0:-1], signals[:0:-1], strict=True):
+            slopes = hidden > 0 if self.structure.relu else np.square(1 - np.square(hidden))
+            sensitivities.insert(0, slopes.sum(axis=0) / len(hidden) * (sensitivities[0] @ np.square(matrix)))
+        return list(map(Activity, signals, sensitivities, strict=True))
+
+    def linear_law(self) -> LinearLaw | None:
+        """The first units of each hidden layer pass the law on, one for each output."""
+        _, *hidden, n_outputs = self.structure.sizes.tolist()
+        if min(hidden, default=n_outputs) < n_outputs:
+            return None
+        weights = np.zeros(self.n_layer_weights, np.float32)
+        if hidden:
+            (_, first_biases), *middle, (last, last_biases) = self.layers(weights)
+            for matrix, _ in middle:
+                np.fill_diagonal(matrix, 1.0)
+            np.fill_diagonal(last, 1 / NEARLY_LINEAR)
+            if self.structure.relu:  # It is linear only above 0.
+                first_biases[:n_outputs] = 1.0
+                last_biases[:] = -1 / NEARLY_LINEAR
+        return LinearLaw(weights, n_outputs)
 
     def graph(self, g: Any, weights: np.ndarray, inputs: Any) -> Any:
         x = inputs

@@ -8,9 +8,9 @@ import numpy as np
 from sb3_signrl.controllers.simd import double, if_greater, inline, load, store
 from signrl_envs.compiling.jit import jit
 
-# A tally is a row of: steps, saturation, the first observation, and the sums of the deviations
-# from it and of their squares. Deviations keep their digits where an observation is far from zero.
-STEPS, SATURATED, FIRST = range(3)
+# A tally is a row of: steps, saturation, the step to sample, the first observation, the sums of the deviations from it
+# and of their squares, and the sampled observation and memory. Deviations keep their digits far from zero.
+STEPS, SATURATED, MARK, FIRST = range(4)
 
 
 class Moments(NamedTuple):
@@ -19,17 +19,26 @@ class Moments(NamedTuple):
     variance: np.ndarray
 
 
-def empty_tallies(n_episodes: int, n_inputs: int) -> np.ndarray:
-    return np.zeros((n_episodes, FIRST + 3 * n_inputs))
+def empty_tallies(marks: np.ndarray, n_inputs: int, n_memory: int = 0) -> np.ndarray:
+    """:param marks: For each episode, the step to sample. A shorter episode gives its last, and -1 is for none."""
+    tallies = np.zeros((len(marks), FIRST + 4 * n_inputs + n_memory))
+    tallies[:, MARK] = marks
+    return tallies
 
 
-def first_observations(tallies: np.ndarray) -> np.ndarray:
-    return tallies[:, FIRST : FIRST + (tallies.shape[1] - FIRST) // 3]
+def first_observations(tallies: np.ndarray, n_inputs: int) -> np.ndarray:
+    return tallies[:, FIRST : FIRST + n_inputs]
+
+
+def samples(tallies: np.ndarray, n_inputs: int) -> np.ndarray:
+    """Of the episodes that have a mark."""
+    return tallies[tallies[:, MARK] >= 0, FIRST + 3 * n_inputs :]
 
 
 @inline
-def count_step(tally: np.ndarray, observation: np.ndarray, saturation: Any, alive: Any) -> None:
+def count_step(tally: np.ndarray, observation: np.ndarray, memory: np.ndarray, saturation: Any, alive: Any) -> None:
     steps = load(tally, STEPS)
+    sampling = if_greater(steps, load(tally, MARK), 0.0, alive)
     n = len(observation)
     for i in range(n):
         value = load(observation, i)
@@ -38,14 +47,19 @@ def count_step(tally: np.ndarray, observation: np.ndarray, saturation: Any, aliv
         store(tally, FIRST + i, first)
         store(tally, FIRST + n + i, load(tally, FIRST + n + i) + deviation)
         store(tally, FIRST + 2 * n + i, load(tally, FIRST + 2 * n + i) + deviation * deviation)
+        store(tally, FIRST + 3 * n + i, if_greater(sampling, 0.0, value, load(tally, FIRST + 3 * n + i)))
+    for i in range(len(memory)):
+        store(tally, FIRST + 4 * n + i, if_greater(sampling, 0.0, load(memory, i), load(tally, FIRST + 4 * n + i)))
     store(tally, STEPS, steps + alive)
     store(tally, SATURATED, load(tally, SATURATED) + alive * double(saturation))
 
 
 @jit
-def count_steps(tallies: np.ndarray, episodes: np.ndarray, observations: np.ndarray, saturation: np.ndarray) -> None:
+def count_steps(
+    tallies: np.ndarray, episodes: np.ndarray, observations: np.ndarray, memory: np.ndarray, saturation: np.ndarray
+) -> None:
     for row, episode in enumerate(episodes):
-        count_step(tallies[episode], observations[row], saturation[row], 1.0)
+        count_step(tallies[episode], observations[row], memory[row], saturation[row], 1.0)
 
 
 @jit
@@ -80,16 +94,13 @@ def _pool(
     return n
 
 
-def pool(
-    tallies: np.ndarray, returns: np.ndarray, earlier: Moments | None = None, reach: np.ndarray | None = None
-) -> Moments:
+def pool(tallies: np.ndarray, returns: np.ndarray, earlier: Moments, reach: np.ndarray) -> Moments:
     """
     The moments of all sound episodes, merged in order, on top of `earlier` ones.
 
     :param reach: An episode whose RMS distance from the earlier mean exceeds this in every input is shrunk
-        until it does not. Otherwise one run-away of an unstable plant would set the scale for good.
+        until it does not. Otherwise one run-away of an unstable plant would set the scale for good. 0 sets no limit.
     """
-    zeros = np.zeros(first_observations(tallies).shape[1])
-    n, mean, variance = earlier or Moments(0.0, zeros, zeros)
-    mean, variance = mean.copy(), variance.copy()
-    return Moments(_pool(n, mean, variance, tallies, returns, zeros if reach is None else reach), mean, variance)
+    mean = earlier.mean.copy()
+    variance = earlier.variance.copy()
+    return Moments(_pool(earlier.n, mean, variance, tallies, returns, reach), mean, variance)

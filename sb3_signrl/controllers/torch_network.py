@@ -43,6 +43,9 @@ class TorchNetwork(Network):
     def python_only(self) -> str:
         return self.body.policy.torch_only()
 
+    def matrices(self) -> list[np.ndarray]:
+        return []
+
     def tensors(self, glorot: bool) -> list[Tensor]:
         policy = self.body.policy
         matrices = [tensor for tensor in policy.parameters() if tensor.ndim > 1]

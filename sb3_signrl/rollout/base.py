@@ -39,6 +39,21 @@ class Stop(Exception):
     """Training ends now. The generation in hand is dropped, since part of one cannot be ranked."""
 
 
+class Jobs(NamedTuple):
+    """Episode k is played by controller which[k], from `reset(seed=seeds[k])`, and sampled at the step marks[k]."""
+
+    which: np.ndarray
+    seeds: np.ndarray
+    marks: np.ndarray
+
+    @classmethod
+    def unmarked(cls, which: np.ndarray, seeds: np.ndarray) -> Jobs:
+        return cls(which, seeds, np.zeros(len(seeds)))
+
+    def take(self, rows: np.ndarray | slice) -> Jobs:
+        return Jobs(self.which[rows], self.seeds[rows], self.marks[rows])
+
+
 class Episodes(NamedTuple):
     """A row for each episode, in the order asked for. A return is NaN if anything in the episode was."""
 
@@ -82,8 +97,8 @@ class Backend(ABC):
     name: str
 
     @abstractmethod
-    def run(self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray) -> Episodes:
-        """Play episode k with controller which[k], from `reset(seed=seeds[k])`."""
+    def run(self, parameters: Parameters, jobs: Jobs) -> Episodes:
+        """Play the episodes."""
 
     def close(self) -> None:  # noqa: B027
         """Called when training ends, for whatever reason."""

@@ -10,7 +10,7 @@ from sb3_signrl.checks import check_memory
 from sb3_signrl.controllers.base import Controller, Frame, Parameters
 from sb3_signrl.controllers.tally import empty_tallies
 from sb3_signrl.rollout import kernel
-from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop, Trajectories
+from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, Stop, Trajectories
 from sb3_signrl.rollout.scene import Scene
 from signrl_envs.compiling.compiler import is_built_in
 from signrl_envs.compiling.jit import LANES
@@ -47,17 +47,15 @@ class CompiledBackend(Backend):
             )
             self._timer.start()
 
-    def run(
-        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, trace: np.ndarray = _NO_TRACE
-    ) -> Episodes:
-        n = len(seeds)
+    def run(self, parameters: Parameters, jobs: Jobs, trace: np.ndarray = _NO_TRACE) -> Episodes:
+        n = len(jobs.seeds)
         sums = np.empty((n, 3))
-        tallies = empty_tallies(n, parameters.mean.shape[1])
+        tallies = empty_tallies(jobs.marks, parameters.mean.shape[1], self.controller.n_memory)
         controller = (self.controller.structure, self.controller.head, parameters)
 
         def play(block: kernel.Block, part: slice) -> int:
-            jobs = (which[part], seeds[part], self.scene.events, self.n_steps, float(self.rules.gamma))
-            return kernel.play(block, *controller, *jobs, sums[part], tallies[part], trace[part])
+            work = (jobs.which[part], jobs.seeds[part], self.scene.events, self.n_steps, float(self.rules.gamma))
+            return kernel.play(block, *controller, *work, sums[part], tallies[part], trace[part])
 
         n_packs = -(-n // LANES)
         n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
@@ -91,7 +89,7 @@ class CompiledBackend(Backend):
         n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
         check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
         rows = np.empty((len(seeds), self.n_steps + 1, ends[-1] + 2))
-        episodes = self.run(parameters, np.zeros(len(seeds), np.int64), seeds, rows)
+        episodes = self.run(parameters, Jobs.unmarked(np.zeros(len(seeds), np.int64), seeds), rows)
         lengths = episodes.lengths.astype(int)
         alive, failed = rows[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
         steps = np.arange(rows.shape[1])
@@ -141,7 +139,7 @@ class CompiledBackend(Backend):
             alive=lanes.alive[None],
             failed=lanes.failed,
             running=packs(1),
-            tally=packs(empty_tallies(0, n_inputs).shape[1]),
+            tally=packs(empty_tallies(np.empty(0), n_inputs, self.controller.n_memory).shape[1]),
             stop=self._stop,
             sums=packs(3),
         )

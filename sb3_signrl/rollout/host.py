@@ -26,7 +26,7 @@ from sb3_signrl.loop.record import Loop
 from sb3_signrl.loop.statistics import held, set_moments
 from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout import scene
-from sb3_signrl.rollout.base import Episodes, Rules, Stop, logged_part
+from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
@@ -85,16 +85,15 @@ class Host:
             values = int(space.start) + np.arange(int(space.n))
             self._choices = {float(value): value for value in values.astype(space.dtype)}
 
-    def run(
-        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, shared: bool = False
-    ) -> tuple[list[int], Episodes] | None:
+    def run(self, parameters: Parameters, jobs: Jobs, shared: bool = False) -> tuple[list[int], Episodes] | None:
         """
         Play these episodes, or if `shared` those that the queue hands out.
 
         Returns their places and results, or None if the time ran out or they were called off.
         """
+        which, seeds, marks = jobs
         sums = np.empty((len(seeds), 2))
-        tallies = empty_tallies(len(seeds), parameters.mean.shape[1])
+        tallies = empty_tallies(marks, parameters.mean.shape[1], self.controller.n_memory)
         shell = Shell(self.env)
         played = []
         infos = []

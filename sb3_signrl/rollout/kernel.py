@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from sb3_signrl.controllers.base import Frame, Parameters, step
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.simd import from_lane, if_greater, inline, lane_sum, load, single, store, to_lane
-from sb3_signrl.controllers.tally import count_step
+from sb3_signrl.controllers.tally import MARK, count_step
 from signrl_envs.compiling.jit import LANES, jit
 from signrl_envs.schedule import add_events
 from signrl_envs.simulation.transition import STEP
@@ -133,6 +133,7 @@ def play(
                     jobs[k] = next_job
                     b.seed[k] = seeds[next_job]
                     _load_episode(b, k, parameters, which[next_job])
+                    b.tally[MARK, k] = tallies[next_job, MARK]
                     next_job += 1
                     n_busy += 1
                     if _advance(b.code, b.record, k, LANES):
@@ -144,7 +145,7 @@ def play(
         _round_to_single(b.frame.observation)
         saturation = step(structure, head, b.frame)
         _round_to_single(b.frame.action)
-        count_step(b.tally, b.frame.observation, saturation, alive)
+        count_step(b.tally, b.frame.observation, b.frame.memory, saturation, alive)
         if len(events):
             for i in range(len(b.disturbance)):
                 store(b.disturbance, i, 0.0)

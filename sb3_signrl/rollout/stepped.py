@@ -9,11 +9,11 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Controller, Parameters
-from sb3_signrl.controllers.tally import count_steps, empty_tallies, pool
+from sb3_signrl.controllers.tally import Moments, count_steps, empty_tallies, pool
 from sb3_signrl.loop import statistics
 from sb3_signrl.rollout import gate
 from sb3_signrl.rollout.access import Access
-from sb3_signrl.rollout.base import Backend, Episodes, Rules, dealing_order, logged_part
+from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, dealing_order, logged_part
 
 
 class SteppedBackend(Backend):
@@ -37,11 +37,13 @@ class SteppedBackend(Backend):
         self.raw_space = (
             self.normalizer.venv.observation_space if self.normalizer and self.normalizer.norm_obs else None
         )
+        self.n_tallied = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else controller.n_inputs
 
-    def run(self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray) -> Episodes:
+    def run(self, parameters: Parameters, jobs: Jobs) -> Episodes:
+        which, seeds, marks = jobs
         n = len(seeds)
-        width = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else self.controller.n_inputs
-        episodes = Episodes(np.zeros(n), np.zeros(n), empty_tallies(n, width), [{} for _ in range(n)])
+        tallies = empty_tallies(marks, self.n_tallied, self.controller.n_memory)
+        episodes = Episodes(np.zeros(n), np.zeros(n), tallies, [{} for _ in range(n)])
         order = dealing_order(seeds)
         for first in range(0, n, self.venv.num_envs):
             self._wave(parameters, which, seeds, order[first : first + self.venv.num_envs], episodes)
@@ -50,7 +52,8 @@ class SteppedBackend(Backend):
     def commit(self, episodes: Episodes) -> None:
         if not (self.normalizer and self.raw_space and self.normalizer.training):
             return
-        n, mean, variance = pool(episodes.tallies, episodes.returns)
+        zeros = np.zeros(self.n_tallied)
+        n, mean, variance = pool(episodes.tallies, episodes.returns, Moments(0.0, zeros, zeros), reach=zeros)
         running = self.normalizer.obs_rms
         for key, part, place in encoding.parts(self.raw_space):
             rms = running.get(key) if isinstance(running, dict) else running
@@ -84,7 +87,7 @@ class SteppedBackend(Backend):
             memories[slots] = memory
             if self.normalizer and self.raw_space:
                 inputs = encoding.encode(self.raw_space, self.normalizer.old_obs)[slots]
-            count_steps(episodes.tallies, jobs, inputs, saturation)
+            count_steps(episodes.tallies, jobs, inputs, memory, saturation)
             if not np.isfinite(inputs.sum() + chosen.sum()):
                 sound = np.isfinite(inputs.sum(axis=1) + chosen.sum(axis=1))
                 episodes.returns[jobs[~sound]] = episodes.totals[jobs[~sound]] = np.nan

@@ -1,8 +1,9 @@
 """
-Chooses the policy that the user gets.
+Chooses the policy that the user gets, and tells whether it still improves.
 
-A leader may look fine on a few episodes and still fail from one start in twenty. So it stays on as the challenger
-while it is ahead of the champion on the same fresh episodes. The smaller its lead, the longer it must keep it.
+A leader may look fine on a few episodes and still fail from one start in twenty. So it replaces the best only by
+winning a match on fresh episodes. Matches grow with the steps spent, so ever rarer failures come to light.
+The starts that failed are kept, for the swarm to practise on.
 """
 
 import math
@@ -12,31 +13,86 @@ import numpy as np
 
 from sb3_signrl.controllers.base import Parameters
 
-LEADER, CHALLENGER, CHAMPION = -3, -2, -1  # Their rows in a generation, after the particles.
-PROOF = 0.1  # The slightest lead must last this share of the swarm's age.
+GROWTH = 0.07  # A match is due when the steps have grown by this share...
+COST = 0.05  # ...and each player gets this share of the new steps.
+MOST_EPISODES = 2048
+PROOF = 0.9  # In standard errors. Under 1, so that a single failure of the best is proof enough...
+FIRM_PROOF = 1.9  # ...but it takes four, for a player that usually does clearly worse.
+CLEARLY = 0.03  # As a share of `Record.scale`.
+TOLERANCE = 0.003  # A smaller improvement does not matter, as a share of `Record.scale`.
+PATIENCE = 1.5  # Without one that matters, the steps may grow by this factor.
+OUTLIER = 5.0  # A hard start scores this many interquartile ranges below the lower quartile.
+MOST_HARD_SEEDS = 16
 
 
-class Contest(NamedTuple):
-    champion: Parameters
-    challenger: Parameters
-    lead: float = -math.inf  # Summed over the generations in which the two have met.
-    rounds: int = 0
+class Record(NamedTuple):
+    """The best controller of one swarm, and how it has improved."""
 
-    @classmethod
-    def won_by(cls, controller: Parameters) -> Contest:
-        return cls(controller, controller)
+    best: Parameters
+    first: float = -math.inf  # The median score of the first generation. Unknown after a warm start.
+    level: float = -math.inf  # The median score of the best, in its latest match.
+    steps: int = 0
+    improved_at: int = 0  # The steps at the last improvement that mattered.
+    improvement: float = 0.0  # Since then.
+    matched_at: int = 0
+    hard_seeds: np.ndarray = np.empty(0, np.int64)
 
-    def after(self, played: Parameters, scores: np.ndarray, age: int, margin: float) -> Contest:
-        """
-        Take in a generation of the main swarm.
+    @property
+    def scale(self) -> float:
+        """The size of the score, or of its climb if that is less: a reward may hold a large constant."""
+        return min(abs(self.level), abs(self.level - self.first)) if self.level > -math.inf else math.inf
 
-        :param margin: A lead that wins at once.
-        """
-        leader, challenger, champion = scores[LEADER:].tolist()
-        if age == 0 or champion == -math.inf:
-            return Contest.won_by(played.take([int(scores.argmax())]))
-        new = Contest(self.champion, self.challenger, self.lead + challenger - champion, self.rounds + 1)
-        if new.lead < 0 <= leader - champion:
-            new = Contest(self.champion, played.take([LEADER]), leader - champion, 1)
-        needed = margin * max(1 - new.rounds / (PROOF * age), 0)
-        return Contest.won_by(new.challenger) if new.lead >= needed else new
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE * self.scale
+
+    @property
+    def is_flat(self) -> bool:
+        return self.steps > PATIENCE * self.improved_at
+
+    def renewed(self) -> Record:
+        return self._replace(improved_at=self.steps, improvement=0.0)
+
+    def after_match(self, leader: Parameters, its_scores: np.ndarray, best_scores: np.ndarray) -> Record:
+        if not self.is_beaten(its_scores, best_scores):
+            return self._replace(level=_quartiles(best_scores)[1])
+        new = self._replace(best=leader, level=_quartiles(its_scores)[1])
+        improvement = self.improvement + new.lead(its_scores, best_scores)
+        return new.renewed() if improvement > new.tolerance else new._replace(improvement=improvement)
+
+    def is_beaten(self, scores: np.ndarray, best_scores: np.ndarray) -> bool:
+        """A paired t-test, which a tie passes. Fewer scores of -inf win outright."""
+        sound = scores > -math.inf
+        best_sound = best_scores > -math.inf
+        both = sound & best_sound
+        if sound.sum() != best_sound.sum() or not both.any():
+            return bool(sound.sum() > best_sound.sum())
+        differences = scores[both] - best_scores[both]
+        standard_error = differences.std() / math.sqrt(max(len(differences) - 1, 1))
+        proof = FIRM_PROOF if _quartiles(differences)[1] < -CLEARLY * self.scale else PROOF
+        return bool(differences.mean() >= proof * standard_error)
+
+    def lead(self, scores: np.ndarray, others: np.ndarray) -> float:
+        """The mean difference, in which a rare failure counts for no more than the scale."""
+        with np.errstate(invalid="ignore"):
+            differences = np.where(scores == others, 0.0, scores - others)
+            return float(np.clip(differences, -self.scale, self.scale).mean())
+
+    def with_hard_starts(self, seeds: np.ndarray, returns: np.ndarray) -> Record:
+        lower, _, upper = _quartiles(returns)
+        hard = seeds[~(returns >= lower - OUTLIER * (upper - lower))] if math.isfinite(lower) else seeds[:0]
+        return self._replace(
+            hard_seeds=np.append(self.hard_seeds[~np.isin(self.hard_seeds, hard)], hard)[-MOST_HARD_SEEDS:]
+        )
+
+
+def match_size(steps: int, matched_at: int, episode_length: float, fewest: int) -> int:
+    """The episodes for each player, or 0 if no match is due."""
+    if steps < (1 + GROWTH) * matched_at:
+        return 0
+    return max(fewest, min(int(COST * GROWTH * steps / episode_length), MOST_EPISODES))
+
+
+def _quartiles(scores: np.ndarray) -> list[float]:
+    last = len(scores) - 1
+    return np.sort(scores)[[last // 4, last // 2, last - last // 4]].tolist()

@@ -1,9 +1,9 @@
 """
 How a particle's position becomes a network's weights.
 
-Each tensor (a layer's matrix, or its biases) has a unit, and may have a gain that the particle carries:
-weight = origin + unit * exp(gain) * coordinate. The right scale differs twentyfold between tasks,
-and one gain can find it in a few generations where a hundred weights would each have to.
+Each tensor (a layer's matrix, or its biases) may have a scale that the particle carries:
+weight = origin + unit * exp(log_scale) * coordinate. The right scale differs twentyfold between tasks,
+and one coordinate can find it in a few generations where a hundred weights would each have to.
 
 In a centred genome the last coordinates give the outputs at the mean observation, rather than the last
 biases. A change to any other weight then leaves the operating point where it is.
@@ -22,7 +22,7 @@ _WARM_SIZE = 20.0  # Given weights lie this many units from 0, so turbulence onl
 
 class Genome(NamedTuple):
     ends: np.ndarray  # Where each tensor ends.
-    unit: np.ndarray
+    unit: np.ndarray  # For each weight.
     rate: np.ndarray  # Empty where particles carry no scales.
     origin: np.ndarray
     centred: bool
@@ -31,7 +31,7 @@ class Genome(NamedTuple):
     def of(cls, tensors: list[Tensor], adapt_scales: bool, centred: bool) -> Genome:
         return cls(
             ends=np.cumsum([tensor.origin.size for tensor in tensors]),
-            unit=np.array([tensor.unit for tensor in tensors]),
+            unit=np.concatenate([np.full(tensor.origin.size, tensor.unit) for tensor in tensors]),
             rate=np.array([tensor.scale_rate for tensor in tensors if adapt_scales], float),
             origin=np.concatenate([tensor.origin for tensor in tensors]),
             centred=bool(centred),
@@ -52,11 +52,10 @@ class Genome(NamedTuple):
         weights = weights.copy()
         if self.centred:
             controller.uncentre(weights[None])
-        tensors = np.split(weights - self.origin, self.ends[:-1])
-        sizes = np.maximum([np.sqrt(np.mean(np.square(tensor))) for tensor in tensors], 0.1 * self.unit)
-        unit = sizes / _WARM_SIZE
-        coordinates = [tensor / u for tensor, u in zip(tensors, unit, strict=True)]
-        return self._replace(unit=unit), np.concatenate([*coordinates, np.zeros(len(self.rate))]).astype(np.float32)
+        offsets = weights - self.origin
+        sizes = [np.full(len(tensor), np.sqrt(np.mean(tensor**2))) for tensor in np.split(offsets, self.ends[:-1])]
+        unit = np.maximum(np.concatenate(sizes), 0.1 * self.unit) / _WARM_SIZE
+        return self._replace(unit=unit), np.append(offsets / unit, np.zeros(len(self.rate))).astype(np.float32)
 
 
 @jit
@@ -65,8 +64,11 @@ def _scale(genome: Genome, positions: np.ndarray, weights: np.ndarray) -> None:
         start = 0
         for t, end in enumerate(genome.ends):
             log_scale = genome.rate[t] * positions[k, len(genome.origin) + t] if len(genome.rate) else 0.0
-            scale = np.float32(genome.unit[t] * math.exp(log_scale))
-            source, origin, target = positions[k, start:end], genome.origin[start:end], weights[k, start:end]
+            scale = math.exp(log_scale)
+            source = positions[k, start:end]
+            origin = genome.origin[start:end]
+            unit = genome.unit[start:end]
+            target = weights[k, start:end]
             for i in range(len(target)):
-                target[i] = origin[i] + scale * source[i]
+                target[i] = origin[i] + np.float32(unit[i] * scale) * source[i]
             start = end

@@ -50,7 +50,7 @@ class Settings:
     centre_outputs: bool
     cooling: bool
     restarts: bool
-    initial_weights: Literal["wide", "glorot", "unit_interval"]
+    initial_weights: Literal["both", "linear", "wide", "glorot", "unit_interval"]
     selection: Literal["champion", "leader", "average_return"]
     risk: Risk
     horizon: int | None

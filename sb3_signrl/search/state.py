@@ -1,46 +1,37 @@
 """All that training has learned, and its form in a model file."""
 
 import io
-import re
+import itertools
 import typing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_signrl.controllers.base import Parameters
-from sb3_signrl.search.contest import Contest
-from sb3_signrl.search.genome import Genome
+from sb3_signrl.search.attempt import Attempt
+from sb3_signrl.search.migration import migrate
 from sb3_signrl.search.normalizer import Normalizer
-from sb3_signrl.search.progress import Progress
-from sb3_signrl.search.swarm import SwarmState, new_key
-
-
-class Attempt(NamedTuple):
-    """One swarm, and what gives its positions their meaning."""
-
-    swarm: SwarmState
-    genome: Genome
-    normalizer: Normalizer
-    frozen: bool  # Whether the normaliser stays as it is.
-    episode_length: float
-    progress: Progress = Progress()
+from sb3_signrl.search.swarm import new_key
 
 
 class SearchState(NamedTuple):
     """It is replaced whole after each generation."""
 
-    main: Attempt
-    contest: Contest
+    main: Attempt  # Its best is the champion.
+    survey: Normalizer  # A random start begins with this one...
+    early_survey: Normalizer  # ...and a linear start keeps this one.
     starts_repeat: bool = True  # False once equal seeds have given different starts.
     steps: int = 0
-    scout: Attempt | None = None  # A new start, while the main swarm has stalled.
-    scout_due: int = 0  # No new scout starts before this many steps.
-    main_due: int = 0  # Beside a scout, the main swarm plays next at this many steps.
+    scout: Attempt | None = None  # A rival from another start.
+    scout_credit: float = 0.0  # The steps that are owed to it.
+    n_scouts: int = 0
+    n_beaten: int = 0  # Scouts that have ended since the champion's swarm took over.
+    confirmed: bool = False  # Whether one of them ended level with the champion.
 
     @property
     def scouting(self) -> bool:
         """Whether the next generation is the scout's."""
-        return self.scout is not None and self.steps < self.main_due
+        return self.scout is not None and self.scout_credit > 0
 
     @property
     def active(self) -> Attempt:
@@ -48,11 +39,15 @@ class SearchState(NamedTuple):
 
     @property
     def champion(self) -> Parameters:
-        return self.contest.champion
+        return self.main.record.best
 
     @property
     def key(self) -> int:
         return self.main.swarm.key
+
+    def renewed(self) -> SearchState:
+        """With no stall or verdict behind it, as for an env that may have changed."""
+        return self._replace(main=self.main._replace(record=self.main.record.renewed()), n_beaten=0, confirmed=False)
 
     def reseeded(self, seed: int) -> SearchState:
         main = self.main._replace(swarm=self.main.swarm._replace(key=new_key(seed)))
@@ -66,36 +61,37 @@ class SearchState(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes, format_version: int) -> SearchState:
         arrays = {name: a.item() if a.ndim == 0 else a for name, a in np.load(io.BytesIO(data)).items()}
-        if format_version == 1:
-            arrays = {_FORMAT_1_PLACES.get(name.split(".")[0], "") + name: value for name, value in arrays.items()}
-            arrays |= {
-                f"contest.challenger.{name}": arrays[f"contest.champion.{name}"] for name in ("weights", "mean", "gain")
-            }
-        arrays = {re.sub(r"^(contest.*)gain$", r"\1input_scale", name): value for name, value in arrays.items()}
-        return _build(cls, arrays, "")
+        arrays = migrate(arrays, format_version)
+        state = _build(cls, arrays, "")
+        if arrays:
+            raise ValueError(f"The model's search has an unknown entry, {min(arrays)!r}. The file is damaged.")
+        return state
 
 
-# Format 1 had one swarm and no record of its progress. Fields that a file lacks take their defaults.
-_FORMAT_1_PLACES = {
-    **dict.fromkeys(("swarm", "genome", "frozen", "episode_length"), "main."),
-    **dict.fromkeys(Normalizer._fields, "main.normalizer."),
-    "champion": "contest.",
-}
+def _flatten(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, tuple | list):
+        return {} if value is None else {name: value}
+    parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    return {key: leaf for field, part in parts for key, leaf in _flatten(part, _within(name, field)).items()}
 
 
-def _flatten(group: Any, prefix: str) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
-    for name, value in group._asdict().items():
-        if value is not None:
-            arrays |= _flatten(value, f"{prefix}{name}.") if isinstance(value, tuple) else {prefix + name: value}
-    return arrays
+def _build(kind: Any, arrays: dict[str, Any], name: str) -> Any:
+    """Take the value of this type out of `arrays`. No field has a default here, so none can reset in silence."""
+
+    def has(part: str) -> bool:
+        return any(key.startswith(f"{part}.") for key in arrays)
+
+    if typing.get_origin(kind) is typing.Union:
+        return _build(typing.get_args(kind)[0], arrays, name) if has(name) else None
+    if typing.get_origin(kind) is list:
+        parts = itertools.takewhile(has, (_within(name, k) for k in itertools.count()))
+        return [_build(typing.get_args(kind)[0], arrays, part) for part in parts]
+    if hasattr(kind, "_fields"):
+        return kind(*(_build(hint, arrays, _within(name, field)) for field, hint in kind.__annotations__.items()))
+    if name not in arrays:
+        raise ValueError(f"The model's search lacks the entry {name!r}. The file is damaged.")
+    return arrays.pop(name)
 
 
-def _build(kind: Any, arrays: dict[str, Any], prefix: str) -> Any:
-    fields = {}
-    for name, hint in kind.__annotations__.items():
-        if prefix + name in arrays:
-            fields[name] = arrays[prefix + name]
-        elif any(key.startswith(f"{prefix}{name}.") for key in arrays):
-            fields[name] = _build((typing.get_args(hint) or [hint])[0], arrays, f"{prefix}{name}.")
-    return kind(**fields)
+def _within(name: str, field: str | int) -> str:
+    return f"{name}.{field}" if name else str(field)

@@ -16,12 +16,10 @@ from sb3_signrl.search.settings import Settings
 from signrl_envs.compiling.jit import jit
 from signrl_envs.simulation.noise import bits
 
-COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY = range(5)
+COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY, FEATURES = range(6)
 
-GREED, GREED_HALVES = 6.0, 75.0  # The leader follows the few best at first, and many more after this age.
-BY_RANK = 0.4  # How much of a particle's lead is measured in places rather than in return.
-PUSH = 0.4  # How far the leader moves away from the worse half.
-GAIN_PULL = 0.1  # The share by which the leader's gains above 0 shrink in each generation.
+SCALE_AGE = 60.0
+SCALE_PULL = 0.1  # The share by which the leader's log scales above 0 shrink in each generation.
 
 
 class SwarmState(NamedTuple):
@@ -42,11 +40,11 @@ class Swarm:
     """
     Eq. 7-8, plus turbulence and a leader that is the mean of several bests.
 
-    :param n_gains: The last coordinates are logarithms of gains, by which the others get multiplied.
+    :param n_scales: The last coordinates are logarithms of scales, by which the others get multiplied.
     """
 
     settings: Settings
-    n_gains: int = 0
+    n_scales: int = 0
 
     @staticmethod
     def start(key: int, position: np.ndarray, velocity: np.ndarray, age: int = 0) -> SwarmState:
@@ -61,11 +59,12 @@ class Swarm:
             return np.vstack([state.position, state.best_position])
         return state.position
 
-    def tell(self, state: SwarmState, returns: np.ndarray, heat: float = 1.0) -> SwarmState:
+    def tell(self, state: SwarmState, returns: np.ndarray, step_size: float = 1.0, greed: float = 1.0) -> SwarmState:
         """
         The next state, given a return for each row of `ask`. A return that is not finite never wins.
 
-        :param heat: Multiplies the turbulence.
+        :param step_size: Multiplies the turbulence.
+        :param greed: The higher, the more a blended leader follows the few best.
         """
         s = self.settings
         n = len(state.position)
@@ -74,7 +73,7 @@ class Swarm:
         bests = Best(state.position, returns[:n])
         if len(returns) > n or not s.rescore:
             bests = personal_bests(Best(state.best_position, returns[n:] if s.rescore else state.best_return), bests)
-        leader = self._leader(state, bests)
+        leader = self._leader(state, bests, greed)
 
         x = state.position
         r1 = uniform(state.key, generation, COGNITIVE, x.shape) if s.cognitive else 0.0
@@ -84,9 +83,9 @@ class Swarm:
         social = s.social * r2 * (leader.position - x)
         velocity = inertia + cognitive + social  # Eq. 7
         if s.turbulence:
-            # Weights grow by their random walk, so the same turbulence moves them ever less. Gains do not.
-            calm = (1 + state.age / 4) ** -0.125
-            _stir(velocity, state.key, generation, heat * s.turbulence, self.n_gains, calm)
+            # Weights grow by their random walk, so the same turbulence moves them ever less. Scales do not.
+            calm = 1 / (1 + (state.age / SCALE_AGE) ** 2)
+            _stir(velocity, state.key, generation, step_size * s.turbulence, self.n_scales, calm)
         return SwarmState(
             state.key,
             generation,
@@ -100,19 +99,15 @@ class Swarm:
             leader_return=leader.score,
         )
 
-    def _leader(self, state: SwarmState, bests: Best) -> Best:
+    def _leader(self, state: SwarmState, bests: Best, greed: float) -> Best:
         if self.settings.blend_leader:
-            greed = 1 + GREED / (1 + state.age / GREED_HALVES)
-            ranked, middle = rank(bests.score)
-            places = ranked.searchsorted(bests.score)
-            push = PUSH if state.age else 0.0
-            leader = Best(_blend(bests.position, ranked, places, middle, greed, BY_RANK, push), -math.inf)
+            leader = Best(_blend(bests.position, bests.score, median(bests.score), greed), -math.inf)
         else:
             leader = global_best(Best(state.leader, -math.inf if self.settings.rescore else state.leader_return), bests)
         position = leader.position.copy()
-        if self.n_gains:
-            # Once outputs saturate, more gain changes nothing. Unchecked, it drifts up until the controller chatters.
-            position[-self.n_gains :] -= GAIN_PULL * np.maximum(position[-self.n_gains :], 0)
+        if self.n_scales:
+            # Once outputs saturate, more scale changes nothing. Unchecked, it drifts up until the controller chatters.
+            position[-self.n_scales :] -= SCALE_PULL * np.maximum(position[-self.n_scales :], 0)
         return Best(position, leader.score)
 
 
@@ -130,52 +125,39 @@ def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> n
     return draws.reshape(shape)
 
 
-def rank(returns: np.ndarray) -> tuple[np.ndarray, int]:
-    """The returns from worst to best, and the place of the median of those that are not -inf."""
-    ranked = returns.copy()
-    ranked.sort()
-    return ranked, (int(ranked.searchsorted(-math.inf, "right")) + len(ranked) - 1) // 2
+def median(returns: np.ndarray) -> float:
+    """Of those that are not -inf. Between two, it is the lower."""
+    ranked = np.sort(returns)
+    n_unsound = int(ranked.searchsorted(-math.inf, "right"))
+    return float(ranked[(n_unsound + len(ranked) - 1) // 2])
 
 
 @jit
-def _blend(
-    bests: np.ndarray, ranked: np.ndarray, places: np.ndarray, middle: int, greed: float, by_rank: float, push: float
-) -> np.ndarray:
+def _blend(bests: np.ndarray, returns: np.ndarray, middle: float, greed: float) -> np.ndarray:
     """
     The mean of the better half, each weighted by a power of its lead over the median.
 
     So one discovery far above the rest leads almost alone, and many that are alike average out their luck.
-    The worse half pushes it away, all alike: one disaster says little about the way up.
-
-    :param places: For each of `bests`, the first place of its return in `ranked`.
     """
-    n, best, n_worse = len(places), 0, 0
-    for place in places:
-        best, n_worse = max(best, place), n_worse + (ranked[place] < ranked[middle])
-    pulls, total = np.zeros(n), 0.0
-    for k, place in enumerate(places):
-        if place == best:
-            pulls[k] = 1.0
-        elif place > middle:
-            lead = (ranked[place] - ranked[middle]) / (ranked[best] - ranked[middle])
-            pulls[k] = (lead + by_rank * ((place - n_worse) / (best - n_worse) - lead)) ** greed
-        total += pulls[k]
+    top = returns.max()
     leader = np.zeros(bests.shape[1], np.float32)
-    for k, place in enumerate(places):
-        away = 1 / n - (place < n_worse) / n_worse if n_worse else 0.0
-        weight = np.float32(pulls[k] / total + push * away)
-        for i in range(len(leader)):
-            leader[i] += weight * bests[k, i]
-    return leader
+    total = np.float32(0.0)
+    for k, score in enumerate(returns):
+        if score > middle or score == top:
+            weight = np.float32(((score - middle) / (top - middle)) ** greed if top > middle else 1.0)
+            total += weight
+            for i in range(len(leader)):
+                leader[i] += weight * bests[k, i]
+    return leader / total
 
 
 @jit
-def _stir(velocity: np.ndarray, key: int, generation: int, std: float, n_gains: int, calm: float) -> None:
+def _stir(velocity: np.ndarray, key: int, generation: int, std: float, n_scales: int, calm: float) -> None:
     """Add noise in mirrored pairs, whose luck then cancels in the leader."""
     n, size = velocity.shape
     draws = uniform(key, generation, TURBULENCE, ((n + 1) // 2, size))
     widths = np.full(size, math.sqrt(12) * std, np.float32)
-    for i in range(size - n_gains, size):
+    for i in range(size - n_scales, size):
         widths[i] *= calm
     for k in range(n):
         sign = np.float32(1 - 2 * (k % 2))

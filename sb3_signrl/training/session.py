@@ -15,9 +15,10 @@ from sb3_signrl import rollout
 from sb3_signrl.controllers.tally import SATURATED
 from sb3_signrl.machine import n_cores
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
-from sb3_signrl.search.generation import Search, Trial
+from sb3_signrl.search.generation import Search
 from sb3_signrl.search.state import SearchState
-from sb3_signrl.training.budget import Budget
+from sb3_signrl.search.trial import Trial
+from sb3_signrl.training.budget import FEWEST_TIMESTEPS, Budget
 from sb3_signrl.training.clock import Clock
 from sb3_signrl.training.endings import Endings
 
@@ -50,20 +51,47 @@ class Session:
         """A callback or the time limit may end the block early."""
         model = self.model
         with self.clock.running(), self._open_backend(access) as self.backend:
+            if self.backend.name == "compiled" and self.search.has_contest and not self.budget.has_limit:
+                self._open_budget()
             with contextlib.suppress(Stop):
                 yield
                 self.clock.finish()
             self.backend.confirm(model.search_state.champion)
         if self._latest and self.budget.log_interval is not None:
             model.dump_logs()
+        model.stop_reason = self._stop_reason()
+        model.logger.info(f"Training ended because {model.stop_reason}.")
         if not model.loop.fingerprint:  # A plant charges for crashing.
             self._endings.warn_if_early(_CALLER + 1)
 
     def is_over(self) -> bool:
-        return not self._surveyed and self.budget.fraction() >= 1  # However small the budget, a survey trains nothing.
+        if self._surveyed:  # However small the budget, a survey trains nothing.
+            return False
+        return self.budget.fraction() >= 1 or self._has_converged()
+
+    def _has_converged(self) -> bool:
+        is_due = self.budget.is_open and self.budget.steps >= FEWEST_TIMESTEPS
+        return is_due and self.search.has_converged(self.model.search_state)
+
+    def _open_budget(self) -> None:
+        model = self.model
+        self.budget.open()
+        model._total_timesteps = model.num_timesteps + self.budget.nominal_steps
+        if self.search.has_converged(model.search_state):  # Whoever asks again wants more.
+            model.search_state = model.search_state.renewed()
+
+    def _stop_reason(self) -> str:
+        if self._has_converged():
+            return f"it stopped improving, after {self.budget.steps:,} steps"
+        if self.budget.fraction() < 1:
+            return "a callback stopped it"
+        reason = f"it reached {self.budget.nearest_limit()}"
+        if self.search.has_contest and not self.model.search_state.main.has_stalled:
+            return f"{reason} while it was still improving, so a further `learn` may gain more"
+        return reason
 
     def play(self, trial: Trial) -> Episodes:
-        return self.clock.rollout(lambda: self.backend.run(*trial))
+        return self.clock.rollout(lambda: self.backend.run(trial.parameters, trial.jobs))
 
     def account(self, before: SearchState, trial: Trial, episodes: Episodes, is_generation: bool) -> None:
         """The search has accepted these episodes."""
@@ -72,18 +100,20 @@ class Session:
         self.backend.commit(episodes)
         self._surveyed = not is_generation
         if episodes.infos:
-            has_played = is_generation and not before.scouting
-            self._endings.watch(episodes, self.search.played_by_policy(trial, episodes) if has_played else None)
+            self._endings.watch(
+                episodes, self.search.played_by_policy(before, trial, episodes) if is_generation else None
+            )
         if self.budget.steps == 0:
             self.budget.warn_if_short(episodes.lengths.mean() * model.n_particles * self.search.n_episodes(after))
-        if before.starts_repeat and not after.starts_repeat:
+        # A wrapper's running statistics make equal starts look different.
+        if before.starts_repeat and not after.starts_repeat and not model.loop.statistics:
             warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
         self.budget.spend(after.steps - before.steps, is_generation)
         used = min(self.budget.fraction(), 1.0)
         self.clock.show_progress(used)
         if is_generation:
             self._latest = _Generation(before, after, trial, episodes)
-            if model.logger.output_formats and used < 1 and self.budget.log_is_due():
+            if model.logger.output_formats and self.budget.log_is_due() and not self.is_over():
                 model.dump_logs()
 
     def figures(self) -> dict[str, float]:

@@ -1,0 +1,131 @@
+"""One swarm, with all that gives its positions their meaning, and the ways in which it can start."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_signrl.controllers.base import Controller, Parameters
+from sb3_signrl.search.contest import Record
+from sb3_signrl.search.genome import Genome
+from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.swarm import SwarmState
+from sb3_signrl.search.whitening import Whitening
+
+SUCCESS_RATE = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
+STEP_SIZE_RATE = 0.3
+GREED_HALVES = 75.0  # At this age.
+SMALLEST_STEP = 1e-4
+STALL_AGE = 50  # A phase has at least this many generations.
+
+
+class Phase(enum.IntEnum):
+    """A swarm starts in one of the first two, and ends in the last."""
+
+    WIDE = 0
+    LINEAR = 1
+    REFINING = 2
+
+
+class Schedule(NamedTuple):
+    """The step size of a whitened swarm is the RMS change of an output, before it is squashed."""
+
+    first_step: float
+    largest_step: float
+    annealing_age: float  # The smallest step allowed has halved by this age.
+    first_greed: float  # The power of the leads that weigh the leader's blend.
+    last_greed: float
+    length: float  # The phase is over when it stalls after this age, and at twice this age in any case.
+
+
+SCHEDULES = {
+    Phase.WIDE: Schedule(1.0, largest_step=1.0, annealing_age=300, first_greed=7.0, last_greed=1.0, length=500),
+    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=30, first_greed=2.0, last_greed=2.0, length=150),
+    Phase.REFINING: Schedule(
+        0.05, largest_step=2.0, annealing_age=100, first_greed=2.0, last_greed=2.0, length=math.inf
+    ),
+}
+
+
+class Attempt(NamedTuple):
+    swarm: SwarmState
+    genome: Genome
+    normalizer: Normalizer
+    record: Record
+    warm: bool = False  # Whether it started from weights that it was given.
+    episode_length: float = math.inf
+    step_size: float = 1.0  # Multiplies the turbulence.
+    phase: Phase = Phase.WIDE
+    phase_began: int = 0  # At this age.
+    whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
+
+    @property
+    def schedule(self) -> Schedule:
+        return SCHEDULES[self.phase]
+
+    @property
+    def phase_age(self) -> int:
+        return self.swarm.age - self.phase_began
+
+    @property
+    def has_stalled(self) -> bool:
+        return min(self.swarm.generation, self.phase_age) >= STALL_AGE and self.record.is_flat
+
+    @property
+    def phase_is_over(self) -> bool:
+        return self.phase_age >= self.schedule.length * (1 if self.has_stalled else 2)
+
+    @property
+    def has_ended(self) -> bool:
+        """One that can be refined leaves a phase as soon as it is over."""
+        return self.has_stalled and (self.phase == Phase.REFINING or self.phase_is_over)
+
+    @property
+    def greed(self) -> float:
+        """A wide start must follow its rare discoveries. Within one valley it is better to average."""
+        schedule = self.schedule
+        return schedule.last_greed + (schedule.first_greed - schedule.last_greed) / (1 + self.phase_age / GREED_HALVES)
+
+    def decode(self, controller: Controller, positions: np.ndarray, n_spare: int = 0) -> Parameters:
+        """A row for each position, and some more that are left to fill."""
+        n = len(positions) + n_spare
+        weights = np.empty((n, len(self.genome.origin)), np.float32)
+        if self.whitening:
+            self.whitening.decode(positions, weights)
+        else:
+            self.genome.decode(controller, positions, weights)
+        return Parameters(
+            weights, self.normalizer.mean[None].repeat(n, 0), self.normalizer.input_scale[None].repeat(n, 0)
+        )
+
+    def adapt_step_size(self, scores: np.ndarray, leader_score: float) -> Attempt:
+        """A tie is half a success, so that steps grow on a plateau."""
+        schedule = self.schedule
+        wins = np.count_nonzero(scores > leader_score) + np.count_nonzero(scores == leader_score) / 2
+        step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - SUCCESS_RATE))
+        smallest = schedule.first_step / (1 + (self.phase_age / schedule.annealing_age) ** 2)
+        return self._replace(step_size=min(max(step_size, smallest, SMALLEST_STEP), schedule.largest_step))
+
+    def rewhitened(self, controller: Controller, samples: np.ndarray) -> Attempt:
+        """Follow these sampled observations and memories. The origin moves to the leader, so that it acts as before."""
+        assert self.whitening
+        swarm = self.swarm
+        leader = self.decode(controller, swarm.leader[None])
+        inputs, memory = normalised(leader, samples)
+        whitening = self.whitening._replace(origin=leader.weights[0])
+        if len(inputs):
+            whitening = whitening.fit(controller.activity(whitening.origin, inputs, memory), inputs)
+        centred = swarm._replace(
+            position=swarm.position - swarm.leader,
+            best_position=swarm.best_position - swarm.leader,
+            leader=np.zeros_like(swarm.leader),
+        )
+        return self._replace(swarm=centred, whitening=whitening)
+
+
+def normalised(parameters: Parameters, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the memory of each sample that is sound."""
+    n_inputs = parameters.mean.shape[1]
+    samples = samples[np.abs(samples).max(axis=1) < 1e30]
+    return (samples[:, :n_inputs] - parameters.mean) * parameters.input_scale, samples[:, n_inputs:]
