@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.interpreter import interpreted
 from signrl_envs.plant import ARGUMENTS, Plant
-from signrl_envs.simulation.tuples import Vector, add_scaled, as_array, as_vector
+from signrl_envs.simulation.tuples import Vector, add_scaled, as_array, as_vector, where
 
 type Wrap = Callable[[Function], Any]
 """Compiles a function, or leaves it as it is."""
@@ -63,15 +63,6 @@ def _integrator(plant: Plant, f: Any, constrain: Any, wrap: Wrap) -> Function:
     n_states = plant.sizes.states
     zeros = (0.0,) * n_states
     is_velocity = tuple(float(i in plant.velocities) for i in range(n_states))
-
-    @wrap
-    def where(mask: Vector, yes: Vector, no: Vector) -> Vector:
-        chosen = as_array(no)
-        flags = as_array(mask)
-        others = as_array(yes)
-        for i in range(n_states):
-            chosen[i] = others[i] if flags[i] else chosen[i]
-        return as_vector(chosen, no)
 
     if plant.constrain and plant.integrator == "rk4":
         # A velocity reversed at an inner stage would cancel the motion, and the bounce would never come.

@@ -69,6 +69,18 @@ def _add_scaled(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return context.make_tuple(builder, signature.return_type, values)
 
 
+def where(mask: Vector, yes: Vector, no: Vector) -> Vector:
+    """The entries of `yes` where the mask is not 0, and those of `no` elsewhere."""
+    return tuple([a if flag else b for flag, a, b in zip(mask, yes, no, strict=True)])
+
+
+@_compiled_form(where, lambda mask, yes, no: no)
+def _where(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    entries = zip(*(cgutils.unpack_tuple(builder, vector) for vector in args), strict=True)
+    values = [builder.select(context.is_true(builder, types.float64, flag), a, b) for flag, a, b in entries]
+    return context.make_tuple(builder, signature.return_type, values)
+
+
 def as_array(x: Vector) -> np.ndarray:
     """A fresh array. The compiled one is on the stack, and must not outlive the caller."""
     return np.array(x)
@@ -110,11 +122,12 @@ def _as_vector(values: Any, like: Any) -> Any:
         return lambda values, like: as_floats(values)
     if not isinstance(values, types.Array | types.List):
         return lambda values, like: (values * 1.0,)
+    if isinstance(values, types.List) or values.ndim != 1:  # `ravel` calls C, which stops a loop from vectorising.
+        return lambda values, like: as_vector(np.asarray(values).ravel(), like)
 
     def unpack(values: Any, like: Any) -> Any:
-        flat = np.asarray(values).ravel()
-        if len(flat) != size:
+        if len(values) != size:
             raise ValueError
-        return as_floats(numba.np.unsafe.ndarray.to_fixed_tuple(flat, size))
+        return as_floats(numba.np.unsafe.ndarray.to_fixed_tuple(values, size))
 
     return unpack
