@@ -11,6 +11,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from signrl_envs.compiling.jit import inline, jit
+from signrl_envs.simulation.tuples import span
 from signrl_envs.tasks.trig import cos
 
 # Each use of noise has its own range of channels.
@@ -40,11 +41,19 @@ def uniform(seed: int, step: int, channel: int) -> float:
     return np.int64(bits(seed, step, channel) >> np.uint64(11)) * 2.0**-53
 
 
-@jit
+@inline
 def normal(seed: int, step: int, channel: int) -> float:
     """A standard normal draw, by the Box-Muller transform."""
+    # The logarithm is libm's, since a seed must keep its noise to the last bit. The rest vectorises round it.
     radius = math.sqrt(-2.0 * math.log(1.0 - uniform(seed, 2 * step, channel)))
     return radius * cos(2.0 * math.pi * uniform(seed, 2 * step + 1, channel))
+
+
+@jit
+def fill_normal(out: np.ndarray, seeds: np.ndarray, steps: np.ndarray, channel: int, first: int, stop: int) -> None:
+    """A standard normal draw for each lane from `first` up to `stop`."""
+    for k in span(first, stop):
+        out[k] = normal(seeds[k], int(steps[k]), channel)
 
 
 @register_jitable

@@ -17,10 +17,14 @@ from signrl_envs.plant import LARGEST_STATE, MAX_DELAY, Plant
 from signrl_envs.simulation import noise
 from signrl_envs.simulation.equations import Equations, Wrap
 from signrl_envs.simulation.integrals import bound_side, integrate, is_blocked
-from signrl_envs.simulation.tuples import add_scaled, column, put
+from signrl_envs.simulation.tuples import add_scaled, as_array, column, put, span
 
 STEP = -1
 """Given to `advance` in place of the number of a lane to start: all lanes take a step."""
+
+# A loop may not vectorise if it writes to a row of the record that is chosen at run time and reads several others,
+# since LLVM cannot tell them apart. Such work goes through an array on the stack.
+_SPARE_ROW = (0.0,) * LANES
 
 
 def record_type(plant: Plant) -> np.dtype:
@@ -109,32 +113,35 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
 
     @wrap
     def actuate(lanes: Any, n: int) -> None:
-        for k in range(n):
+        for k in span(0, n):
             put(lanes.previous, k, column(lanes.state, k))
             put(lanes.applied_before, k, column(lanes.applied, k))
             put(lanes.felt, k, column(lanes.disturbance, k))  # Kept for drawing.
             lanes.failed[k] = 0.0 if lanes.alive[k] else lanes.failed[k]
-            for i in range(n_actions):
-                low = lanes.action_range[0, i]
-                high = lanes.action_range[1, i]
+        for i in range(n_actions):
+            low = lanes.action_range[0, i]
+            high = lanes.action_range[1, i]
+            for k in span(0, n):
                 u = lanes.action[i, k]
                 u = low if u < low else u
                 lanes.applied[i, k] = high if u > high else u
         if lanes.delay_range[1, 0] > 0:
-            for k in range(n):
+            for k in span(0, n):
                 step = int(lanes.step[k])
                 for i in range(n_actions):
                     lanes.history[step & MAX_DELAY, i, k] = lanes.applied[i, k]
                     lanes.applied[i, k] = lanes.history[(step - lanes.delay[k]) & MAX_DELAY, i, k]
         for i in range(n_noises):
-            for k in range(n):
-                sample = noise.normal(lanes.seed[k], int(lanes.step[k]), noise.PROCESS + i)
-                lanes.noise[i, k] = lanes.process_noise[0] * sample
+            level = lanes.process_noise[0]
+            samples = as_array(_SPARE_ROW)
+            noise.fill_normal(samples, lanes.seed, lanes.step, noise.PROCESS + i, 0, n)
+            for k in span(0, n):
+                lanes.noise[i, k] = level * samples[k]
 
     @wrap
     def evolve(lanes: Any, offset: float, h: float, n: int) -> None:
         dt = lanes.dt[0]
-        for k in range(n):
+        for k in span(0, n):
             if lanes.alive[k] > lanes.failed[k]:
                 d = column(lanes.disturbance, k)
                 p = Params(*column(lanes.params, k))
@@ -147,7 +154,7 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
     def watch_limits(lanes: Any, offset: float, n: int) -> None:
         """Between samples. A lane that fails stays at the state where it did."""
         dt = lanes.dt[0]
-        for k in range(n):
+        for k in span(0, n):
             if lanes.alive[k] > lanes.failed[k]:
                 p = Params(*column(lanes.params, k))
                 passed = failed(column(lanes.state, k), p, lanes.step[k] * dt + offset, column(lanes.reference, k))
@@ -159,7 +166,7 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
         horizon = lanes.horizon[0]
         max_cost = lanes.max_cost[0]
         crash_cost = lanes.crash_cost[0]
-        for k in range(n):
+        for k in span(0, n):
             if lanes.alive[k]:
                 x = column(lanes.previous, k)
                 x_next = column(lanes.state, k)
@@ -194,10 +201,12 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
     @wrap
     def add_noise(lanes: Any, first_entry: int, last_entry: int, first: int, n: int) -> None:
         for i in range(first_entry, last_entry):
-            if lanes.sensor_noise[i] > 0:
-                for k in range(first, n):
-                    sample = noise.normal(lanes.seed[k], int(lanes.step[k]), noise.SENSOR + i)
-                    lanes.observation[i, k] += lanes.sensor_noise[i] * sample
+            level = lanes.sensor_noise[i]
+            if level > 0:
+                samples = as_array(_SPARE_ROW)
+                noise.fill_normal(samples, lanes.seed, lanes.step, noise.SENSOR + i, first, n)
+                for k in span(first, n):
+                    lanes.observation[i, k] += level * samples[k]
 
     @wrap
     def read_sensors(lanes: Any, sensors: np.ndarray, signals: np.ndarray, first: int, n: int) -> None:
@@ -206,16 +215,16 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
             measurement = int(sensors[i, 0])
             scale = sensors[i, 1]
             offset = sensors[i, 2]
-            for k in range(first, n if measurement >= 0 else 0):
+            for k in span(first, n if measurement >= 0 else 0):
                 signals[i, k] = scale * lanes.observation[measurement, k] + offset
 
     @wrap
     def estimate_outputs(lanes: Any, first: int, n: int) -> None:
         """Compute the outputs from the states as they are measured."""
-        for k in range(first, n):
+        for k in span(first, n):
             put(lanes.estimate, k, column(lanes.state, k))
         read_sensors(lanes, lanes.state_sensors, lanes.estimate, first, n)
-        for k in range(first, n):
+        for k in span(first, n):
             put(lanes.sensed_output, k, output(column(lanes.estimate, k), Params(*column(lanes.params, k))))
             for i in range(n_errors):
                 if math.isnan(lanes.sensed_output[i, k]):  # Noise has carried a state out of the output's domain.
@@ -226,19 +235,24 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
         if lanes.estimates[0]:
             estimate_outputs(lanes, first, n)
         read_sensors(lanes, lanes.output_sensors, lanes.sensed_output, first, n)
-        for k in range(first, n):
+        for k in span(first, n):
             for i in range(n_errors):
                 lanes.observation[n_measurements + i, k] = lanes.reference[i, k] - lanes.sensed_output[i, k]
         add_noise(lanes, n_measurements, n_sensed, first, n)
         dt = lanes.dt[0]
-        for k in range(first, n):
-            for i in range(n_integrals):
+        for i in range(n_integrals):
+            blocked = as_array(_SPARE_ROW)
+            for k in span(first, n):
                 error = lanes.observation[n_measurements + i, k]
-                blocked = lanes.step[k] > 0
+                by_all = lanes.step[k] > 0
                 for j in range(n_actions):
                     side = bound_side(lanes.action[j, k], lanes.action_range[0, j], lanes.action_range[1, j])
-                    blocked &= is_blocked(side, lanes.direction[i, j], error)
-                total = integrate(lanes.integral[i, k], error, dt, lanes.integral_limit[i], blocked)
+                    by_all &= is_blocked(side, lanes.direction[i, j], error)
+                blocked[k] = by_all
+            limit = lanes.integral_limit[i]
+            for k in span(first, n):
+                error = lanes.observation[n_measurements + i, k]
+                total = integrate(lanes.integral[i, k], error, dt, limit, blocked[k] != 0.0)
                 lanes.integral[i, k] = lanes.observation[n_sensed + i, k] = total
 
     track = sense_errors if n_errors else wrap(lambda lanes, first, n: None)
@@ -246,7 +260,7 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
     @wrap
     def sense(lanes: Any, first: int, n: int) -> None:
         dt = lanes.dt[0]
-        for k in range(first, n):
+        for k in span(first, n):
             x = column(lanes.state, k)
             p = Params(*column(lanes.params, k))
             t = lanes.step[k] * dt
@@ -257,8 +271,6 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
             put(lanes.output, k, y)
             put(lanes.sensed_output, k, y)
             put(lanes.observation, k, observe(x, p, t, r) + r + no_integrals)  # `track` turns r into the errors.
-        add_noise(lanes, 0, n_measurements, first, n)
-        track(lanes, first, n)
 
     @wrap
     def advance(lanes: Any, lane: int, n: int) -> None:
@@ -272,6 +284,10 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
             judge(lanes, n)
         else:
             begin(lanes, lane)
-        sense(lanes, max(lane, 0), n if lane == STEP else lane + 1)
+        first = max(lane, 0)
+        stop = n if lane == STEP else lane + 1
+        sense(lanes, first, stop)
+        add_noise(lanes, 0, n_measurements, first, stop)
+        track(lanes, first, stop)
 
     return advance

@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, overload, type_callable
 from numba.np.arrayobj import populate_array
 
+from signrl_envs.compiling.jit import LANES
+
 type Vector = tuple[float, ...]
 
 
@@ -32,6 +34,17 @@ def _cells(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     rows, lanes = signature.args[0].shape
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return [builder.gep(data, [builder.add(args[1], args[1].type(i * lanes))], inbounds=True) for i in range(rows)]
+
+
+def span(first: int, stop: int) -> range:
+    """The lanes from `first` up to `stop`, for a loop that should vectorise."""
+    return range(first, stop)
+
+
+@overload(span, jit_options={"forceinline": True}, strict=False)
+def _span(first: Any, stop: Any) -> Any:
+    """Unsigned, so that no index can count from the end. Bounded, so that no row can overlap the next."""
+    return lambda first, stop: range(np.uint64(first), min(np.uint64(stop), np.uint64(LANES)))
 
 
 def column(field: np.ndarray, lane: int) -> Vector:
