@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from signrl_envs.compiling.jit import jit
+from signrl_envs.compiling.jit import inline, jit
 from signrl_envs.ranges import Value, Values, limits
 from signrl_envs.simulation import noise
 
@@ -86,16 +86,28 @@ def add_events(events: np.ndarray, first: int, seeds: np.ndarray, steps: np.ndar
         earliest = min(earliest, step)
         latest = max(latest, step)
     for row in range(len(events)):
-        event = events[row]
-        i = int(event[_INPUT])
-        if latest + 1 <= event[_START] or earliest >= event[_START + 1] + event[_LENGTH + 1]:
+        # Plain numbers: a view of the row would cost atomic reference counts.
+        i = int(events[row, _INPUT])
+        starts = (events[row, _START], events[row, _START + 1])
+        lengths = (events[row, _LENGTH], events[row, _LENGTH + 1])
+        sizes = (events[row, _SIZE], events[row, _SIZE + 1])
+        std = events[row, _STD]
+        if latest + 1 <= starts[0] or earliest >= starts[1] + lengths[1]:
             continue
         # A row has 4 channels: start, length, size and noise. An event's inputs share the first two.
         own = noise.DISTURBANCE + 4 * (first + row)
         timing = own - 4 * i
         for k in range(len(seeds)):
-            start = np.floor(noise.between(event[_START], event[_START + 1], seeds[k], timing))
-            if start <= steps[k] < start + noise.between(event[_LENGTH], event[_LENGTH + 1], seeds[k], timing + 1):
-                out[i, k] += noise.between(event[_SIZE], event[_SIZE + 1], seeds[k], own + 2)
-                if event[_STD] > 0:
-                    out[i, k] += event[_STD] * noise.normal(seeds[k], int(steps[k]), own + 3)
+            size = noise.between(sizes[0], sizes[1], seeds[k], own + 2)
+            if _is_on(starts, lengths, seeds[k], steps[k], timing):
+                out[i, k] += size
+        for k in range(len(seeds) if std > 0 else 0):
+            if _is_on(starts, lengths, seeds[k], steps[k], timing):
+                out[i, k] += std * noise.normal(seeds[k], int(steps[k]), own + 3)
+
+
+@inline
+def _is_on(starts: tuple[float, float], lengths: tuple[float, float], seed: int, step: float, channel: int) -> bool:
+    start = np.floor(noise.between(starts[0], starts[1], seed, channel))
+    length = noise.between(lengths[0], lengths[1], seed, channel + 1)
+    return (start <= step) & (step < start + length)
