@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
+import re
 import types
 from math import inf, nan
 
@@ -120,6 +121,11 @@ CASES = {
         [30, 30, 8, 2.5],
     ),
     "lists": (lambda x: np.array([[0, 1], [x[2], 2]]) @ x[:2], [1, 2]),
+    "exponentials": (
+        lambda x: (math.exp(ZERO), math.tanh(x[1] > 2), math.log(1 + ZERO), np.exp(ZERO), np.log(x[:2] + 1)[0]),
+        [1, 0, 0, 1, 0],
+    ),
+    "digits": (lambda x: (int(math.log(1000 * x[1], 10)), int(math.log(-x[2], 2))), [2, 3]),
     "mixed list": (lambda x: [0, x[2], 1], [0, -8, 1]),
 }
 
@@ -129,6 +135,29 @@ def test_both_paths_give_the_right_value(name):
     function, expected = CASES[name]
     for found in both_paths(function):
         np.testing.assert_allclose(found[0], expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize("function", [math.exp, math.tanh, math.log, np.exp, np.tanh, np.log])
+def test_exponentials_and_logarithms_have_double_precision(function):
+    rng = np.random.default_rng(0)
+    sizes = np.concatenate([np.geomspace(5e-324, 1e308, 1000), rng.uniform(0, 750, 1000), rng.uniform(0, 3, 3000)])
+    values = [*sizes, *-sizes, 0.0, -0.0, 1.0, 1 + 2**-52, 1 - 2**-53, 709.78, 709.79, inf, -inf, nan]
+    expected, found = both_paths(lambda x: function(x[0]), states=[[value] for value in values])
+    np.testing.assert_allclose(found, expected, rtol=7e-16, atol=5e-324)
+
+
+@pytest.mark.parametrize("library", [math, np])
+def test_common_functions_compile_without_calls_that_stop_vectorisation(library):
+    swinging = Plant(
+        dynamics=lambda x, u: (x[1], u[0] - library.sin(x[0]) - library.tanh(x[1]) * library.exp(library.cos(x[0]))),
+        constrain=lambda x: x,
+        cost=lambda x: x[0] ** 2,
+        start=[0.1, 0.0],
+        actions=[(-1, 1)],
+        dt=0.02,
+    )
+    code = compile_plant(swinging).inspect_llvm()
+    assert not re.findall(r"@(?:llvm\.)?(?:sin|cos|tanh|exp|numba_attempt_nocopy_reshape)\b", code)
 
 
 @pytest.mark.parametrize(

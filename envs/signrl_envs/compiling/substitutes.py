@@ -12,7 +12,7 @@ from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, ROUNDINGS, Function
 from signrl_envs.compiling.jit import by_types, inline
 from signrl_envs.compiling.lowering import PIPELINES, defined, real
 from signrl_envs.simulation.tuples import as_floats
-from signrl_envs.tasks import trig
+from signrl_envs.tasks import exponential, trig
 
 
 def _keeping_nan(choose: Function) -> Function:
@@ -62,14 +62,28 @@ def _without_poles(gamma: Function) -> Function:
     return inline(lambda x: math.nan if x <= 0 and x == np.floor(x) else gamma(x))
 
 
-_natural_log = _without_pole(math.log, 0.0)
+def _on_floats(ufunc: Function, own: Function) -> Function:
+    """Our own function, which vectorises, for one float. NumPy's for anything else."""
+
+    def either(*values: Any) -> Any:
+        kinds: Any = values[0] if len(values) == 1 and isinstance(values[0], types.StarArgTuple) else values
+        if tuple(kinds) == (types.float64,):
+            return lambda *values: own(values[0])
+        return lambda *values: ufunc(*values)
+
+    return by_types(either)
+
+
+_natural_log = _without_pole(exponential.log, 0.0)
+_libm_log = _without_pole(math.log, 0.0)
 
 
 @inline
 def _log(x: Any, base: Any = None) -> Any:
     if base is None:
-        return _natural_log(x)
-    return math.nan if base == 1 else _natural_log(x) / _natural_log(base)
+        return _natural_log(real(x))
+    # This is often rounded down to count digits, so it must be Python's to the last bit.
+    return math.nan if base == 1 else _libm_log(x) / _libm_log(base)
 
 
 @inline
@@ -104,7 +118,14 @@ def _reducer(function: Any) -> Any:
 _SUBSTITUTES: dict[Any, Any] = {
     math.sin: trig.sin,
     math.cos: trig.cos,
+    math.exp: inline(lambda x: exponential.exp(real(x))),
+    math.tanh: inline(lambda x: exponential.tanh(real(x))),
     math.log: _log,
+    np.sin: _on_floats(np.sin, trig.sin),
+    np.cos: _on_floats(np.cos, trig.cos),
+    np.exp: _on_floats(np.exp, exponential.exp),
+    np.tanh: _on_floats(np.tanh, exponential.tanh),
+    np.log: _on_floats(np.log, exponential.log),
     math.log2: _without_pole(math.log2, 0.0),
     math.log10: _without_pole(math.log10, 0.0),
     math.log1p: _without_pole(math.log1p, -1.0),
