@@ -21,11 +21,12 @@ STALL_AGE = 50  # A phase has at least this many generations.
 
 
 class Phase(enum.IntEnum):
-    """A swarm starts in one of the first two, and ends in the last."""
+    """A swarm starts in one of the first three, and ends in the last."""
 
     WIDE = 0
     LINEAR = 1
-    REFINING = 2
+    RESTLESS = 2  # Linear, and ranked without the reward for surviving.
+    REFINING = 3
 
 
 class Schedule(NamedTuple):
@@ -34,17 +35,19 @@ class Schedule(NamedTuple):
     first_step: float
     largest_step: float
     annealing_age: float  # The smallest step allowed has halved by this age.
-    first_greed: float  # The power of the leads that weigh the leader's blend.
-    last_greed: float
     length: float  # The phase is over when it stalls after this age, and at twice this age in any case.
+    patience: float = 1.5  # It has stalled once its steps grow by this factor with no improvement that matters.
+    first_greed: float = 2.0  # The power of the leads that weigh the leader's blend.
+    last_greed: float = 2.0
 
 
 SCHEDULES = {
-    Phase.WIDE: Schedule(1.0, largest_step=1.0, annealing_age=300, first_greed=7.0, last_greed=1.0, length=500),
-    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=30, first_greed=2.0, last_greed=2.0, length=150),
-    Phase.REFINING: Schedule(
-        0.05, largest_step=2.0, annealing_age=100, first_greed=2.0, last_greed=2.0, length=math.inf
+    Phase.WIDE: Schedule(
+        1.0, largest_step=1.0, annealing_age=300, length=500, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
+    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=30, length=150),
+    Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
+    Phase.REFINING: Schedule(0.05, largest_step=2.0, annealing_age=100, length=math.inf),
 }
 
 
@@ -70,7 +73,10 @@ class Attempt(NamedTuple):
 
     @property
     def has_stalled(self) -> bool:
-        return min(self.swarm.generation, self.phase_age) >= STALL_AGE and self.record.is_flat
+        return (
+            min(self.swarm.generation, self.phase_age) >= STALL_AGE
+            and self.record.steps > self.schedule.patience * self.record.improved_at
+        )
 
     @property
     def phase_is_over(self) -> bool:
@@ -95,9 +101,8 @@ class Attempt(NamedTuple):
             self.whitening.decode(positions, weights)
         else:
             self.genome.decode(controller, positions, weights)
-        return Parameters(
-            weights, self.normalizer.mean[None].repeat(n, 0), self.normalizer.input_scale[None].repeat(n, 0)
-        )
+        _, _, mean, input_scale = self.normalizer
+        return Parameters(weights, mean[None].repeat(n, 0), input_scale[None].repeat(n, 0))
 
     def adapt_step_size(self, scores: np.ndarray, leader_score: float) -> Attempt:
         """A tie is half a success, so that steps grow on a plateau."""
@@ -112,7 +117,7 @@ class Attempt(NamedTuple):
         assert self.whitening
         swarm = self.swarm
         leader = self.decode(controller, swarm.leader[None])
-        inputs, memory = normalised(leader, samples)
+        inputs, memory = _normalised(leader, samples)
         whitening = self.whitening._replace(origin=leader.weights[0])
         if len(inputs):
             whitening = whitening.fit(controller.activity(whitening.origin, inputs, memory), inputs)
@@ -124,7 +129,7 @@ class Attempt(NamedTuple):
         return self._replace(swarm=centred, whitening=whitening)
 
 
-def normalised(parameters: Parameters, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _normalised(parameters: Parameters, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The inputs and the memory of each sample that is sound."""
     n_inputs = parameters.mean.shape[1]
     samples = samples[np.abs(samples).max(axis=1) < 1e30]

@@ -15,13 +15,14 @@ from sb3_signrl.controllers.base import Parameters
 
 GROWTH = 0.07  # A match is due when the steps have grown by this share...
 COST = 0.05  # ...and each player gets this share of the new steps.
+DEAREST = 6  # A match that is larger than that waits for this many times a player's steps.
 MOST_EPISODES = 2048
 PROOF = 0.9  # In standard errors. Under 1, so that a single failure of the best is proof enough...
 FIRM_PROOF = 1.9  # ...but it takes four, for a player that usually does clearly worse.
 CLEARLY = 0.03  # As a share of `Record.scale`.
 TOLERANCE = 0.003  # A smaller improvement does not matter, as a share of `Record.scale`.
-PATIENCE = 1.5  # Without one that matters, the steps may grow by this factor.
 OUTLIER = 5.0  # A hard start scores this many interquartile ranges below the lower quartile.
+FEWEST_FOR_OUTLIERS = 16
 MOST_HARD_SEEDS = 16
 
 
@@ -46,10 +47,6 @@ class Record(NamedTuple):
     def tolerance(self) -> float:
         return TOLERANCE * self.scale
 
-    @property
-    def is_flat(self) -> bool:
-        return self.steps > PATIENCE * self.improved_at
-
     def renewed(self) -> Record:
         return self._replace(improved_at=self.steps, improvement=0.0)
 
@@ -72,6 +69,10 @@ class Record(NamedTuple):
         proof = FIRM_PROOF if _quartiles(differences)[1] < -CLEARLY * self.scale else PROOF
         return bool(differences.mean() >= proof * standard_error)
 
+    def agree(self, scores: np.ndarray, others: np.ndarray) -> bool:
+        """Whether two controllers score alike, episode by episode."""
+        return self.lead(np.maximum(scores, others), np.minimum(scores, others)) <= self.tolerance
+
     def lead(self, scores: np.ndarray, others: np.ndarray) -> float:
         """The mean difference, in which a rare failure counts for no more than the scale."""
         with np.errstate(invalid="ignore"):
@@ -80,10 +81,12 @@ class Record(NamedTuple):
 
     def with_hard_starts(self, seeds: np.ndarray, returns: np.ndarray) -> Record:
         lower, _, upper = _quartiles(returns)
-        hard = seeds[~(returns >= lower - OUTLIER * (upper - lower))] if math.isfinite(lower) else seeds[:0]
-        return self._replace(
-            hard_seeds=np.append(self.hard_seeds[~np.isin(self.hard_seeds, hard)], hard)[-MOST_HARD_SEEDS:]
-        )
+        is_usual = returns >= lower - max(OUTLIER * (upper - lower), CLEARLY * self.scale)
+        if len(returns) < FEWEST_FOR_OUTLIERS or not math.isfinite(lower) or is_usual.all():
+            return self
+        hard = seeds[~is_usual]
+        others = self.hard_seeds[~np.isin(self.hard_seeds, hard)]
+        return self._replace(hard_seeds=np.append(others, hard)[-MOST_HARD_SEEDS:])
 
 
 def match_size(steps: int, matched_at: int, episode_length: float, fewest: int) -> int:

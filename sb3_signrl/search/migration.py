@@ -1,4 +1,4 @@
-"""The searches of older model files, as the entries of today's. Each step stays as it is, whatever the state becomes."""
+"""The searches of older model files, as the entries of today's. A new format adds a step."""
 
 import math
 import re
@@ -32,6 +32,7 @@ def _from_2(old: Entries) -> Entries:
     new = {
         "starts_repeat": old["starts_repeat"],
         "steps": old["steps"],
+        "survival_reward": 0.0,
         "scout_credit": float(max(old["main_due"] - old["steps"], 0)),
         "n_scouts": len(swarms) - 1,
         "n_beaten": 0,

@@ -6,25 +6,39 @@ A scout takes over if its best wins a match against the champion. One that loses
 
 import numpy as np
 
-from sb3_signrl.search.attempt import Phase
+from sb3_signrl.search.attempt import Attempt, Phase
 from sb3_signrl.search.state import SearchState
 
 # The scout's steps for each of the main swarm's.
-FIRST_SHARE = 1 / 3
-LATER_SHARE = 1.0
+OPENING_SHARE = 1 / 3
+TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind.
+LATER_SHARE = 1.0  # While the main swarm is being refined.
 STALLED_SHARE = 3.0
 
-LINEAR_TRIAL = 15
-CLIMBS = 1.0
+HEAD_START = 12  # Generations of the first swarm, before any scout plays.
+OPENING = 15  # A linear start has shown its worth after the steps of this many of the main swarm's generations.
 MOST_BEATEN = 4  # After so many scouts have lost, the champion is taken to be the best there is.
 WIDEST_GAP = 0.2  # A scout that has had its time may trail by this share of the champion's scale...
 GAP_HALVES = 100  # ...which halves in this many more generations.
 
 
 def after_main(state: SearchState, steps: int) -> SearchState:
-    share = FIRST_SHARE if state.n_scouts == 1 else LATER_SHARE * (state.main.phase == Phase.REFINING)
-    if state.main.has_stalled:
+    """The main swarm has played `steps`, which earns the scout its share."""
+    main = state.main
+    scout = state.scout
+    assert scout
+    if main.swarm.age < HEAD_START and not scout.swarm.age:
+        share = 0.0
+    elif main.has_stalled or (scout.phase == Phase.RESTLESS and main.swarm.age >= OPENING):
         share = STALLED_SHARE
+    elif main.phase == Phase.REFINING:
+        share = LATER_SHARE
+    elif main.phase == scout.phase == Phase.WIDE and not scout.swarm.age:
+        share = 0.0
+    elif scout.phase == Phase.WIDE and main.record.level - scout.record.level > main.record.scale:
+        share = TRAILING_SHARE
+    else:
+        share = OPENING_SHARE
     return state._replace(scout_credit=state.scout_credit + share * steps)
 
 
@@ -34,21 +48,24 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
     main = state.main
     assert scout
     record = main.record
-    lead = record.lead(scout_scores, champion_scores)
-    is_level = abs(lead) <= record.tolerance
-    agree = record.lead(np.maximum(scout_scores, champion_scores), np.minimum(scout_scores, champion_scores))
-    if agree <= record.tolerance and main.has_stalled and scout.has_stalled:
+    if main.has_stalled and scout.has_stalled and record.agree(scout_scores, champion_scores):
         return dropped(state)._replace(confirmed=True)
+    lead = record.lead(scout_scores, champion_scores)
     if lead != 0 and record.is_beaten(scout_scores, champion_scores):
         promoted = scout._replace(record=scout.record._replace(matched_at=record.matched_at))
         deposed = main._replace(record=record._replace(matched_at=record.steps))
         state = state._replace(main=promoted, scout=deposed)
-        return state if is_level else state._replace(n_beaten=0, confirmed=False)
+        return state._replace(n_beaten=0, confirmed=False) if lead > record.tolerance else state
+    return dropped(state) if scout.has_ended or _is_hopeless(scout, main, gap=-lead) else state
+
+
+def _is_hopeless(scout: Attempt, main: Attempt, gap: float) -> bool:
+    is_linear = scout.phase in (Phase.LINEAR, Phase.RESTLESS)
+    has_opened = scout.record.steps >= OPENING * len(main.swarm.position) * main.episode_length
+    if is_linear and has_opened and gap > scout.record.level - scout.record.first:  # It is not even halfway.
+        return True
     overtime = scout.phase_age - (0 if scout.phase == Phase.REFINING else scout.schedule.length)
-    is_hopeless = overtime >= 0 and -lead > record.scale * WIDEST_GAP / 2 ** min(overtime / GAP_HALVES, 50)
-    if scout.phase == Phase.LINEAR and scout.phase_age >= LINEAR_TRIAL:
-        is_hopeless |= -lead > CLIMBS * (scout.record.level - scout.record.first)
-    return dropped(state) if is_hopeless or scout.has_ended else state
+    return overtime >= 0 and gap > main.record.scale * WIDEST_GAP * 0.5 ** (overtime / GAP_HALVES)
 
 
 def dropped(state: SearchState) -> SearchState:

@@ -1,8 +1,8 @@
 """
-The ways in which a swarm can start.
+The ways in which a swarm can start, and the order in which they are tried.
 
 A wide start has random weights, and can find strongly bent laws, such as a swing-up. A linear start has a linear law
-with no gain, and finds a regulator many times sooner. Its network's spare units join in once that law is good.
+with no gain, and finds a regulator many times sooner. Either is then refined, with all its weights free.
 """
 
 import math
@@ -10,33 +10,53 @@ import math
 import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
+from sb3_signrl.controllers.heads import SQUASH
 from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.settings import Settings
+from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import FEATURES, START, START_VELOCITY, Swarm, uniform
 from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 
 WARM_AGE = 100
 WARM_SCALE_SPREAD = 0.25
-FEATURE_SIZE = 1.0  # The RMS input of a spare unit.
+FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
+SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
 
 
 class Starts:
-    def __init__(self, settings: Settings, controller: Controller) -> None:
-        self.settings = settings
-        self.controller = controller
-        self.tensors = controller.tensors(glorot=settings.initial_weights in ("glorot", "unit_interval"))
-        self.genome = Genome.of(
-            self.tensors, settings.adapt_gains, settings.centre_outputs and not controller.python_only
-        )
-        self.shape = (settings.n_particles, self.genome.n_coordinates)
-        self.matrices = controller.matrices()
-        self.can_whiten = bool(self.matrices) and max(matrix.shape[1] for matrix in self.matrices) <= MOST_SIGNALS
-        self.law = controller.linear_law() if self.can_whiten else None
+    """:param sees_inputs: Whether episodes tally the controller's own inputs, which whitening needs."""
 
-    def random(self, key: int, normalizer: Normalizer, adapt_scales: bool = True) -> Attempt:
+    def __init__(self, settings: Settings, controller: Controller, sees_inputs: bool) -> None:
+        self.settings = s = settings
+        self.controller = controller
+        self.tensors = controller.tensors(glorot=s.initial_weights in ("glorot", "unit_interval"))
+        self.genome = Genome.of(self.tensors, s.adapt_gains, s.centre_outputs and not controller.python_only)
+        self.shape = (s.n_particles, self.genome.n_coordinates)
+        self.matrices = controller.matrices()
+        widest = max([matrix.shape[1] for matrix in self.matrices], default=math.inf)
+        self.can_whiten = widest <= MOST_SIGNALS and sees_inputs and s.cooling and s.selection == "champion"
+        self.law = controller.linear_law() if self.can_whiten and s.initial_weights in ("both", "linear") else None
+
+    def nth(self, n: int, key: int, state: SearchState) -> Attempt:
+        """Number 0 is the first main swarm, and the others are its scouts."""
+        opening = [Phase.WIDE]
+        if self.law and self.controller.head.kind == SQUASH:  # Choices have no gentle law to start from.
+            opening += [Phase.RESTLESS, Phase.LINEAR] if state.survival_reward else [Phase.LINEAR]
+        if (self.law and self.settings.initial_weights == "linear") or (
+            self.law and self.controller.head.kind != SQUASH and n == 2
+        ):
+            attempt = self.linear(key, state.early_survey, Phase.LINEAR)
+        elif 0 < n < len(opening):
+            attempt = self.linear(key, state.early_survey, opening[n])
+        else:
+            n_wide = max(n - len(opening) + 1, 0)
+            attempt = self.wide(key, state.survey, adapt_scales=n_wide % SCALED_EVERY == 0)
+        return attempt._replace(episode_length=state.main.episode_length)
+
+    def wide(self, key: int, normalizer: Normalizer, adapt_scales: bool = True) -> Attempt:
         genome = self.genome._replace(rate=self.genome.rate * adapt_scales)
         position = _unit_draws(key, START, self.shape)
         velocity = np.zeros_like(position)
@@ -47,23 +67,34 @@ class Starts:
         elif self.settings.initial_weights == "glorot":  # Its rule is for matrices. Biases start at zero.
             is_matrix = np.concatenate([np.full(tensor.origin.size, tensor.is_matrix) for tensor in self.tensors])
             position[:, : len(is_matrix)] *= is_matrix
-        return self._with_record(Attempt(Swarm.start(key, position, velocity), genome, normalizer, _NO_RECORD))
+        first = Parameters(np.empty_like(genome.origin[None]), normalizer.mean[None], normalizer.input_scale[None])
+        genome.decode(self.controller, position[:1], first.weights)
+        return Attempt(Swarm.start(key, position, velocity), genome, normalizer, Record(first))
 
-    def linear(self, key: int, normalizer: Normalizer) -> Attempt:
+    def linear(self, key: int, normalizer: Normalizer, phase: Phase) -> Attempt:
         assert self.law
         weights, n_rows = self.law
-        attempt = self.random(key, normalizer)
-        return self._with_record(self._whitened(attempt, Phase.LINEAR, weights, [self.matrices[0][:n_rows]]))
+        return self._whitened(self.wide(key, normalizer), phase, weights, [self.matrices[0][:n_rows]])
+
+    def warm(self, key: int, given: Parameters) -> Attempt:
+        genome, centre = self.genome.around(self.controller, given.weights[0])
+        position = _unit_draws(key, START, self.shape)
+        position[:, len(genome.origin) :] *= WARM_SCALE_SPREAD
+        position[0] = 0.0
+        swarm = Swarm.start(key, position + centre, np.zeros_like(position), WARM_AGE)
+        normalizer = Normalizer.unfitted(given.mean[0], given.input_scale[0])
+        attempt = Attempt(swarm, genome, normalizer, Record(given), warm=True)
+        return self.refining(attempt) if self.can_whiten else attempt
 
     def refining(self, attempt: Attempt) -> Attempt:
-        """Go on from its best, with all the weights free."""
+        """Go on from its best."""
         best = attempt.record.best
         weights = best.weights[0].copy()
-        if attempt.whitening:  # The spare units get weights, on which no output depends yet.
+        if attempt.whitening:  # The units beside a linear law get weights. No output depends on them yet.
             law = attempt.whitening.shapes[0]
             spare = self.matrices[0][len(law.places) :]
             draws = _unit_draws(attempt.swarm.key, FEATURES, spare.shape)
-            weights[spare] = FEATURE_SIZE * draws @ law.basis / math.sqrt(spare.shape[1])
+            weights[spare] = draws @ law.basis / math.sqrt(spare.shape[1])
         normalizer = attempt.normalizer._replace(mean=best.mean[0], input_scale=best.input_scale[0])
         attempt = attempt._replace(normalizer=normalizer, record=attempt.record.renewed())
         return self._whitened(attempt, Phase.REFINING, weights, self.matrices)
@@ -72,37 +103,20 @@ class Starts:
         controller = self.controller
         at_rest = controller.activity(weights, np.zeros((1, controller.n_inputs)), np.zeros((1, controller.n_memory)))
         step_size = SCHEDULES[phase].first_step
-        position = step_size * _unit_draws(attempt.swarm.key + attempt.swarm.generation, START, self.shape)
-        if phase == Phase.REFINING:  # The first generation only measures the signals.
-            position *= 0.01
-        swarm = attempt.swarm._replace(
-            position=position,
-            velocity=np.zeros_like(position),
-            best_position=position,
-            leader=np.zeros_like(position[0]),
-        )
-        whitening = Whitening.around(weights, matrices, at_rest)
+        swarm = attempt.swarm
+        position = step_size * _unit_draws(swarm.key + swarm.generation, START, self.shape)
+        if phase == Phase.REFINING:
+            position *= FIRST_NUDGE
+        zeros = np.zeros_like(position)
         return attempt._replace(
-            swarm=swarm, step_size=step_size, phase=phase, phase_began=swarm.age, whitening=whitening
+            swarm=swarm._replace(position=position, velocity=zeros, best_position=position, leader=zeros[0]),
+            step_size=step_size,
+            phase=phase,
+            phase_began=swarm.age,
+            whitening=Whitening.around(weights, matrices, at_rest),
         )
 
-    def warm(self, key: int, given: Parameters) -> Attempt:
-        genome, centre = self.genome.around(self.controller, given.weights[0])
-        position = _unit_draws(key, START, self.shape)
-        position[:, len(genome.origin) :] *= WARM_SCALE_SPREAD
-        position[0] = 0.0
-        swarm = Swarm.start(key, position + centre, np.zeros_like(position), WARM_AGE)
-        return Attempt(
-            swarm, genome, Normalizer.unfitted(given.mean[0], given.input_scale[0]), Record(given), warm=True
-        )
 
-    def _with_record(self, attempt: Attempt) -> Attempt:
-        return attempt._replace(record=Record(attempt.decode(self.controller, attempt.swarm.position[:1])))
-
-
-def _unit_draws(key: int, stream: int, shape: tuple[int, ...]) -> np.ndarray:
+def _unit_draws(key: int, stream: int, shape: tuple[int, int]) -> np.ndarray:
     """With a standard deviation of 1."""
     return (uniform(key, 0, stream, shape) - 0.5) * math.sqrt(12)
-
-
-_NO_RECORD = Record(Parameters(*np.empty((3, 0, 0))))

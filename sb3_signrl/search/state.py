@@ -22,6 +22,7 @@ class SearchState(NamedTuple):
     early_survey: Normalizer  # ...and a linear start keeps this one.
     starts_repeat: bool = True  # False once equal seeds have given different starts.
     steps: int = 0
+    survival_reward: float = 0.0  # For each step, where episodes can end early and lose it.
     scout: Attempt | None = None  # A rival from another start.
     scout_credit: float = 0.0  # The steps that are owed to it.
     n_scouts: int = 0

@@ -18,7 +18,7 @@ from signrl_envs.simulation.noise import bits
 
 COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY, FEATURES = range(6)
 
-SCALE_AGE = 60.0
+SCALE_AGE = 60.0  # The turbulence of the scales has halved by this age.
 SCALE_PULL = 0.1  # The share by which the leader's log scales above 0 shrink in each generation.
 
 
@@ -83,7 +83,7 @@ class Swarm:
         social = s.social * r2 * (leader.position - x)
         velocity = inertia + cognitive + social  # Eq. 7
         if s.turbulence:
-            # Weights grow by their random walk, so the same turbulence moves them ever less. Scales do not.
+            # A scale moves a whole tensor at once, which soon drowns the search of its weights.
             calm = 1 / (1 + (state.age / SCALE_AGE) ** 2)
             _stir(velocity, state.key, generation, step_size * s.turbulence, self.n_scales, calm)
         return SwarmState(
@@ -109,6 +109,11 @@ class Swarm:
             # Once outputs saturate, more scale changes nothing. Unchecked, it drifts up until the controller chatters.
             position[-self.n_scales :] -= SCALE_PULL * np.maximum(position[-self.n_scales :], 0)
         return Best(position, leader.score)
+
+
+def most_consistent(state: SwarmState) -> np.ndarray:
+    """Eq. 9: the personal best of the particle with the highest average return."""
+    return state.best_position[np.lexsort((state.best_return, state.average_return))[-1]]
 
 
 def new_key(entropy: int | list[int] | None) -> int:

@@ -82,6 +82,6 @@ def deal(
 
 
 @jit
-def _seed(key: int, generation: int, index: int) -> int:
+def _seed(key: int, generation: int, index: int) -> np.int64:
     """31 bits, which every env's generator accepts."""
     return np.int64(bits(key, generation, index) >> np.uint64(33))

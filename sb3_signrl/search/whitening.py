@@ -7,6 +7,7 @@ coordinates z changes that row by z L^-1 / sqrt(s), which makes the valley nearl
 gradient's Kronecker factors (Martens and Grosse, 2015), with only the diagonal of the second.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,11 @@ from sb3_signrl.controllers.base import Activity
 from signrl_envs.compiling.jit import jit
 
 MOST_SIGNALS = 128  # Beyond this, a generation has too few samples for C.
-RIDGE = 0.003  # Added to C's diagonal, as a share of it, for signals that depend on each other.
-HIDDEN_RIDGE = 0.03
+LAW_RIDGE = 0.003  # Added to C's diagonal, as a share of it, for signals that depend on each other.
+NETWORK_RIDGE = 0.03
 DAMPING = 0.05  # Added to each sensitivity, which bounds the steps of a row that has no effect.
-LAST_SHARE = 0.4
-FIRST_RATE = 0.5  # The weight of a generation's samples is this over their number...
+LATER_SHARE = 0.4  # The steps of each matrix after the first, against the first's.
+FIRST_RATE = 0.5  # The weight of the n-th generation's samples is this over n...
 RATE = 0.1  # ...but no less than this, which halves at `RATE_HALVES` generations.
 RATE_HALVES = 100
 SLOWEST_RATE = 0.01
@@ -46,25 +47,9 @@ class Whitening(NamedTuple):
     @classmethod
     def around(cls, weights: np.ndarray, matrices: list[np.ndarray], activity: list[Activity]) -> Whitening:
         """With the activity's sensitivities, and signals that are taken to be white."""
-        shapes = []
-        for places, (_, sensitivity) in zip(matrices, activity, strict=False):
-            n_rows, n = places.shape
-            shape = Shape(places.copy(), np.eye(n), sensitivity[:n_rows].astype(float), *np.empty((2, 0)))
-            shapes.append(
-                _fit(
-                    shape.places,
-                    shape.moment,
-                    shape.sensitivity,
-                    np.empty((0, n - 1)),
-                    shape.sensitivity,
-                    np.empty(0),
-                    0.0,
-                    RIDGE,
-                    DAMPING,
-                    1.0,
-                )
-            )
-        return cls(weights, shapes)
+        moments = [np.eye(places.shape[1]) for places in matrices]
+        sensitivities = [one.sensitivity[: len(places)] for places, one in zip(matrices, activity, strict=False)]
+        return cls(weights, _shapes(matrices, moments, sensitivities))
 
     def decode(self, positions: np.ndarray, weights: np.ndarray) -> None:
         """Fill a row of `weights` for each row of `positions`."""
@@ -76,24 +61,68 @@ class Whitening(NamedTuple):
         """Take in a generation's samples, whose normalised inputs these are."""
         n = self.n_fits
         rate = max(FIRST_RATE / (n + 1), RATE / (1 + n / RATE_HALVES), SLOWEST_RATE)
-        trust = _trust(inputs, REACH)
-        shapes = []
-        for k, (shape, (signals, sensitivity)) in enumerate(zip(self.shapes, activity, strict=False)):
-            signals = np.ascontiguousarray(signals, float)
-            ridge = HIDDEN_RIDGE if len(self.shapes) > 1 else RIDGE
-            shapes.append(
-                _fit(
-                    *shape[:3],
-                    signals,
-                    sensitivity.astype(float),
-                    trust,
-                    rate,
-                    ridge,
-                    DAMPING,
-                    LAST_SHARE if k else 1.0,
-                )
-            )
-        return Whitening(self.origin, shapes, n + 1)
+        trust = 1 / np.square(np.maximum(np.square(inputs).sum(axis=1) / (REACH * inputs.shape[1]), 1.0))
+        moments = []
+        sensitivities = []
+        for shape, (signals, sensitivity) in zip(self.shapes, activity, strict=False):
+            moments.append(_follow(shape.moment, np.ascontiguousarray(signals, float), trust, rate))
+            sensitivities.append((1 - rate) * shape.sensitivity + rate * sensitivity[: len(shape.places)])
+        return Whitening(self.origin, _shapes([shape.places for shape in self.shapes], moments, sensitivities), n + 1)
+
+
+def _shapes(matrices: list[np.ndarray], moments: list[np.ndarray], sensitivities: list[np.ndarray]) -> list[Shape]:
+    ridge = LAW_RIDGE if len(matrices) == 1 else NETWORK_RIDGE
+    shapes: list[Shape] = []
+    for places, moment, sensitivity in zip(matrices, moments, sensitivities, strict=True):
+        damped = sensitivity + DAMPING
+        n_effective = max((sensitivity / damped).sum(), 1.0)  # The rows that have an effect.
+        row_scale = (LATER_SHARE if shapes else 1.0) / np.sqrt(len(moment) * n_effective * damped)
+        shapes.append(Shape(places, moment, sensitivity, _basis(moment, ridge), row_scale.astype(np.float32)))
+    return shapes
+
+
+@jit
+def _follow(moment: np.ndarray, signals: np.ndarray, trust: np.ndarray, rate: float) -> np.ndarray:
+    n = len(moment)
+    seen = np.zeros((n, n))
+    x = np.ones(n)
+    for k in range(len(signals)):
+        for i in range(n - 1):
+            x[i] = signals[k, i]
+        for i in range(n):
+            weighted = trust[k] * x[i]
+            for j in range(n):
+                seen[i, j] += weighted * x[j]
+    moment = moment.copy()
+    for i in range(n):
+        for j in range(n):
+            if seen[i, i] > 0 or i != j:  # A silent signal keeps its scale.
+                moment[i, j] += rate * (seen[i, j] / seen[-1, -1] - moment[i, j])
+    return moment
+
+
+@jit
+def _basis(moment: np.ndarray, ridge: float) -> np.ndarray:
+    """
+    L^-1, by Gram-Schmidt in the inner product of C.
+
+    LAPACK's threads would cost more than so small a matrix does, and their number could change its last digits.
+    """
+    n = len(moment)
+    basis = np.eye(n)
+    images = moment.copy()  # Each row of the basis, times C.
+    for i in range(n):
+        images[i, i] += ridge * moment[i, i] + 1e-8
+        for k in range(i):
+            overlap = images[k, i]
+            for j in range(n):
+                basis[i, j] -= overlap * basis[k, j]
+                images[i, j] -= overlap * images[k, j]
+        norm = math.sqrt(images[i, i])
+        for j in range(n):
+            basis[i, j] /= norm
+            images[i, j] /= norm
+    return basis.astype(np.float32)
 
 
 @jit
@@ -109,57 +138,3 @@ def _add_steps(shape: Shape, positions: np.ndarray, weights: np.ndarray) -> None
                     step[j] += z * shape.basis[i, j]
             for j in range(n):
                 weights[k, shape.places[row, j]] += step[j]
-
-
-@jit
-def _trust(inputs: np.ndarray, reach: float) -> np.ndarray:
-    """Weights for the samples, which sum to 1."""
-    trust = np.empty(len(inputs))
-    for k in range(len(inputs)):
-        trust[k] = 1 / max(1.0, np.square(inputs[k]).mean() / reach) ** 2
-    return trust / trust.sum()
-
-
-@jit
-def _fit(
-    places: np.ndarray,
-    moment: np.ndarray,
-    sensitivity: np.ndarray,
-    signals: np.ndarray,
-    new_sensitivity: np.ndarray,
-    trust: np.ndarray,
-    rate: float,
-    ridge: float,
-    damping: float,
-    share: float,
-) -> Shape:
-    n = len(moment)
-    seen = np.zeros((n, n))
-    x = np.ones(n)
-    for k in range(len(signals)):
-        for i in range(n - 1):
-            x[i] = signals[k, i]
-        for i in range(n):
-            for j in range(n):
-                seen[i, j] += trust[k] * x[i] * x[j]
-    moment = moment.copy()
-    for i in range(n):
-        for j in range(n):
-            if seen[i, i] + seen[j, j] > 0:  # A silent signal keeps its scale.
-                moment[i, j] += rate * (seen[i, j] - moment[i, j])
-    ridged = moment.copy()
-    for i in range(n):
-        ridged[i, i] += ridge * moment[i, i] + 1e-8
-    basis = np.ascontiguousarray(np.linalg.inv(np.linalg.cholesky(ridged))).astype(np.float32)
-
-    sensitivity = sensitivity.copy()
-    damped = np.empty(len(sensitivity))
-    n_effective = 1e-3  # The rows that have an effect.
-    for row in range(len(sensitivity)):
-        sensitivity[row] += rate * (new_sensitivity[row] - sensitivity[row])
-        damped[row] = sensitivity[row] + damping
-        n_effective += sensitivity[row] / damped[row]
-    row_scale = np.empty(len(sensitivity), np.float32)
-    for row in range(len(sensitivity)):
-        row_scale[row] = share / np.sqrt(n * max(n_effective, 1.0) * damped[row])
-    return Shape(places, moment, sensitivity, basis, row_scale)

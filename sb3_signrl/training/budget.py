@@ -74,8 +74,8 @@ class Budget:
         affordable = self.max_steps / generation_steps
         if affordable < FEW_GENERATIONS and self.max_generations is None:
             warnings.warn(
-                f"A generation takes about {generation_steps:,.0f} steps, so the {self.nominal_steps:,} steps to train for "
-                f"buy only about {math.ceil(affordable)} generation(s). "
+                f"A generation takes about {generation_steps:,.0f} steps, so the {self.nominal_steps:,} steps "
+                f"to train for buy only about {math.ceil(affordable)} generation(s). "
                 f"Raise `total_timesteps` to {FEW_GENERATIONS * generation_steps:,.0f} or more, "
                 "train on shorter episodes with `horizon`, or lower `n_particles`.",
                 stacklevel=4,

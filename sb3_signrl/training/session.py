@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,6 +15,7 @@ from sb3_signrl import rollout
 from sb3_signrl.controllers.tally import SATURATED
 from sb3_signrl.machine import n_cores
 from sb3_signrl.rollout.base import Backend, Episodes, Rules, Stop
+from sb3_signrl.search.figures import Generation
 from sb3_signrl.search.generation import Search
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.trial import Trial
@@ -23,13 +24,6 @@ from sb3_signrl.training.clock import Clock
 from sb3_signrl.training.endings import Endings
 
 _CALLER = 4  # The stack level of the user's code, from a method here that `learn` calls through a context manager.
-
-
-class _Generation(NamedTuple):
-    before: SearchState
-    after: SearchState
-    trial: Trial
-    episodes: Episodes
 
 
 class Session:
@@ -43,7 +37,7 @@ class Session:
         self.budget = budget
         self.clock = Clock(model, callback)
         self._endings = Endings()
-        self._latest: _Generation | None = None
+        self._latest: Generation | None = None
         self._surveyed = False
 
     @contextlib.contextmanager
@@ -99,10 +93,9 @@ class Session:
         after = model.search_state
         self.backend.commit(episodes)
         self._surveyed = not is_generation
+        generation = Generation(self.search.settings, before, after, trial, episodes)
         if episodes.infos:
-            self._endings.watch(
-                episodes, self.search.played_by_policy(before, trial, episodes) if is_generation else None
-            )
+            self._endings.watch(episodes, generation.played_by_policy() if is_generation else None)
         if self.budget.steps == 0:
             self.budget.warn_if_short(episodes.lengths.mean() * model.n_particles * self.search.n_episodes(after))
         # A wrapper's running statistics make equal starts look different.
@@ -112,7 +105,7 @@ class Session:
         used = min(self.budget.fraction(), 1.0)
         self.clock.show_progress(used)
         if is_generation:
-            self._latest = _Generation(before, after, trial, episodes)
+            self._latest = generation
             if model.logger.output_formats and self.budget.log_is_due() and not self.is_over():
                 model.dump_logs()
 
@@ -122,7 +115,7 @@ class Session:
             return {}
         episodes = self._latest.episodes
         saturation = float(np.nansum(episodes.tallies[:, SATURATED]) / episodes.lengths.sum())
-        return self.search.figures(*self._latest) | {"saturation": saturation}
+        return self._latest.figures() | {"saturation": saturation}
 
     @contextlib.contextmanager
     def _open_backend(self, access: rollout.Access) -> Iterator[Backend]:
