@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import signrl_envs
 
 if TYPE_CHECKING:
-    from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+    from sb3_signrl.controllers.structured import PID, ControlLaw
+    from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
     from sb3_signrl.search.settings import PAPER_HYPERPARAMS
     from sb3_signrl.signrl import SIGNRL
     from sb3_signrl.trained.loops import loop_of
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 __all__ = [
     "PAPER_HYPERPARAMS",
     "PAPER_SCHEDULE",
+    "PID",
     "SIGNRL",
+    "ControlLaw",
     "DisturbanceWrapper",
     "Impulse",
     "LinearPolicy",
@@ -35,12 +38,19 @@ __all__ = [
     "Plant",
     "PlantEnv",
     "PlantError",
+    "RecurrentPolicy",
     "Step",
     "Uniform",
     "loop_of",
 ]
 
-_HOMES = {"SIGNRL": "signrl", "PAPER_HYPERPARAMS": "search.settings", "loop_of": "trained.loops"}
+_HOMES = {
+    "SIGNRL": "signrl",
+    "PAPER_HYPERPARAMS": "search.settings",
+    "loop_of": "trained.loops",
+    "PID": "controllers.structured",
+    "ControlLaw": "controllers.structured",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,8 +13,11 @@ from sb3_signrl.checks import check_memory
 from sb3_signrl.controllers import torch_ops
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.network import Layers, Network
+from sb3_signrl.controllers.pid import N_WEIGHTS, Loops, Pid
 from sb3_signrl.controllers.policy import ControllerPolicy
+from sb3_signrl.controllers.recurrent import FilteredLayers, Recurrent, usual_n_memory
 from sb3_signrl.controllers.torch_network import Body, TorchNetwork
+from sb3_signrl.controllers.user_law import UserLaw
 from signrl_envs.ranges import check_count
 
 
@@ -139,6 +142,86 @@ class MultiInputPolicy(MlpPolicy):
     """`MlpPolicy` for Dict observations."""
 
     default_extractor = CombinedExtractor
+
+
+class FlatPolicy(ControllerPolicy):
+    """A policy that may have a memory, and holds its weights as one tensor. It acts only through `predict`."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space)
+        self.settings = settings
+        origin = [tensor.origin for tensor in self.make_controller().tensors(glorot=False)]
+        self.weights = nn.Parameter(torch.from_numpy(np.concatenate([np.empty(0, np.float32), *origin])))
+
+    def _predict(self, observation: Any, deterministic: bool = True) -> torch.Tensor:
+        raise TypeError(f"A {type(self).__name__} has no form in torch. Call `predict`, or `export` it.")
+
+    forward = _predict
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {"observation_space": self.observation_space, "action_space": self.action_space, **self.settings}
+
+
+class RecurrentPolicy(FlatPolicy):
+    """
+    A linear filter of the observations, and a network that sees both. `predict` passes its memory on as `state`.
+
+    :param net_arch: The sizes of the hidden layers; one layer of 12 by default. With none, it is a linear controller.
+    :param n_memory: The order of the filter. By default up to four for each observed value.
+    :param activation_fn: `Tanh` or `ReLU`.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        net_arch: list[int] | None = None,
+        n_memory: int | None = None,
+        activation_fn: type[nn.Module] = nn.Tanh,
+    ) -> None:
+        n_inputs = spaces.flatdim(observation_space)
+        n_memory = usual_n_memory(n_inputs) if n_memory is None else n_memory
+        check_count("n_memory", n_memory)
+        if activation_fn not in (nn.Tanh, nn.ReLU):
+            raise ValueError(f"`activation_fn` is {activation_fn!r}. Give torch.nn.Tanh or torch.nn.ReLU.")
+        n_outputs = sum(Head.of(action_space).groups)
+        net_arch = _hidden_sizes(net_arch, (max(12, 2 * n_outputs),))
+        self._sizes = [n_inputs + int(n_memory), *net_arch, n_outputs]
+        n_weights = sum((a + 1) * b for a, b in itertools.pairwise(self._sizes)) + 2 * self._sizes[0] ** 2
+        check_memory(16 * n_weights, f"`net_arch`={net_arch} with `n_memory`={n_memory}", "Use smaller ones.")
+        settings = {"net_arch": net_arch, "n_memory": n_memory, "activation_fn": activation_fn}
+        super().__init__(observation_space, action_space, **settings)
+
+    def make_controller(self) -> Recurrent:
+        layers = FilteredLayers(np.array(self._sizes, np.int64), relu=self.settings["activation_fn"] is nn.ReLU)
+        return Recurrent(self.observation_space, self.action_space, Head.of(self.action_space), layers)
+
+
+class PidPolicy(FlatPolicy):
+    """The policy of a `PID`, which supplies its settings."""
+
+    def make_controller(self) -> Pid:
+        s = self.settings
+        measurement, scale, offset = np.array(s["sensors"], float).T.copy()
+        errors = s["first_error"] + np.arange(len(scale))
+        loops = Loops(
+            errors, measurement.astype(np.int64), scale, offset, np.array(s["initial_action"], float), s["dt"]
+        )
+        head = Head.of(self.action_space).clipping()
+        n_inputs = spaces.flatdim(self.observation_space)
+        places = np.append(errors, loops.measurement)
+        sizes = {len(scale), len(loops.initial_action), len(s["bounds"]) / N_WEIGHTS}
+        if sizes != {len(head.low)} or places.min() < 0 or places.max() >= n_inputs:  # Compiled code checks no index.
+            raise ValueError(f"The PID's settings, {s}, do not fit its spaces. Make it with `PID()`.")
+        return Pid(self.observation_space, self.action_space, head, loops, s["bounds"])
+
+
+class LawPolicy(FlatPolicy):
+    """The policy of a `ControlLaw`, which supplies its settings."""
+
+    def make_controller(self) -> UserLaw:
+        s = self.settings
+        return UserLaw.of(self.observation_space, self.action_space, s["law"], s["params"], s["n_memory"], s["dt"])
 
 
 def _hidden_sizes(net_arch: Any, default: tuple[int, ...]) -> list[int]:

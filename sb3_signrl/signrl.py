@@ -18,13 +18,16 @@ from sb3_signrl import rollout, saving
 from sb3_signrl.checks import check_choice
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.policy import ControllerPolicy
+from sb3_signrl.controllers.structured import PID, ControlLaw
+from sb3_signrl.controllers.tuned import Tuned
 from sb3_signrl.loop import Loop
-from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
+from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
 from sb3_signrl.search.generation import Search
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import new_key
 from sb3_signrl.training.budget import Budget
+from sb3_signrl.training.choosing import check_loop, structured_policy, warn_if_memory_is_needed
 from sb3_signrl.training.imitation import Teacher, imitate
 from sb3_signrl.training.resuming import adapt_to
 from sb3_signrl.training.session import Session, start_counters, write_logs
@@ -37,7 +40,7 @@ class SIGNRL(BaseAlgorithm):
 
     The defaults are meant for any env. `PAPER_HYPERPARAMS` gives the algorithm as published.
 
-    :param policy: "MlpPolicy", "LinearPolicy" or "MultiInputPolicy".
+    :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy", "RecurrentPolicy", a `PID` or a `ControlLaw`.
     :param env: An env, a VecEnv, or the id of one.
     :param n_particles: The size of the swarm. It need not match the number of envs.
     :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 16.
@@ -72,13 +75,14 @@ class SIGNRL(BaseAlgorithm):
         "MlpPolicy": MlpPolicy,
         "LinearPolicy": LinearPolicy,
         "MultiInputPolicy": MultiInputPolicy,
+        "RecurrentPolicy": RecurrentPolicy,
     }
-    policy: MlpPolicy
+    policy: ControllerPolicy
     search_state: SearchState
 
     def __init__(
         self,
-        policy: str | type[MlpPolicy],
+        policy: str | type[ControllerPolicy] | PID | ControlLaw,
         env: GymEnv | str | None,
         *,
         n_particles: int = 27,
@@ -112,13 +116,17 @@ class SIGNRL(BaseAlgorithm):
         device: torch.device | str = "cpu",
         _init_setup_model: bool = True,
     ) -> None:
-        if not (isinstance(policy, type) and issubclass(policy, ControllerPolicy)):
+        is_class = isinstance(policy, type) and issubclass(policy, ControllerPolicy)
+        if not (is_class or isinstance(policy, PID | ControlLaw)):
             check_choice("policy", policy, self.policy_aliases)
         if env is not None:
             env = maybe_make_env(env, verbose)
             Head.of(env.action_space)  # Before SB3's own assertion, which names no remedy.
         elif _init_setup_model:
             raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")
+        if isinstance(policy, PID | ControlLaw):
+            env = self._wrap_env(env, verbose)
+            policy, policy_kwargs = structured_policy(policy, env, policy_kwargs)
         super().__init__(
             policy,
             env,
@@ -142,6 +150,16 @@ class SIGNRL(BaseAlgorithm):
         if _init_setup_model:
             self._setup_model()
             super().set_random_seed(seed)  # As A2C does, but not again on loading.
+            if isinstance(self.policy, MlpPolicy) and self.env:
+                warn_if_memory_is_needed(type(self.policy).__name__, self.env)
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        """The parameters of a `PID` or a `ControlLaw` by name, in the plant's own units."""
+        controller, parameters = self.policy.lower()
+        if not isinstance(controller, Tuned):
+            raise AttributeError(f"Only a PID or a ControlLaw has `tuned`, and this is a {type(self.policy).__name__}.")
+        return controller.tuned(parameters.weights[0])
 
     @property
     def generation(self) -> int:
@@ -242,6 +260,8 @@ class SIGNRL(BaseAlgorithm):
             raise ValueError(f"This model has no env. Pass `env` to `load`, or call `set_env`, before `{action}`.")
         with rollout.open_access(self.env) as access:
             loop = access.describe()
+            if isinstance(controller := self.policy.lower().controller, Tuned):
+                check_loop(controller, loop)
             if self.loop and action == "learn" and (self.generation or self.imitation_fit is not None):
                 adapt_to(self.policy.lower(), self.loop, loop)
             self.loop = loop
@@ -280,6 +300,10 @@ class SIGNRL(BaseAlgorithm):
         :param controller: A function from one observation to an action, or any SB3 model, which keeps its own loop.
         :param n_steps: Env steps from which to learn it.
         """
+        if not isinstance(self.policy, MlpPolicy):
+            raise ValueError(
+                f"`imitate` fits only policies without memory, not a {type(self.policy).__name__}. Call `learn`."
+            )
         key = self.search_state.key
         teacher = Teacher(controller, self.env) if self.env else None
         with self._in_loop("imitate") as access:

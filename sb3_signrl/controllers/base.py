@@ -106,6 +106,7 @@ class Controller(ABC):
     structure: Any
 
     template: ClassVar[str]  # In export/templates.
+    is_tuned: ClassVar[bool] = False  # Whether it has a few parameters in the plant's own units, for a fixed law.
 
     @property
     def n_inputs(self) -> int:
@@ -133,8 +134,8 @@ class Controller(ABC):
         """Its weights in order. With `glorot`, each unit is Glorot's standard deviation."""
 
     @abstractmethod
-    def graph(self, g: Any, weights: np.ndarray, inputs: Any) -> Any:
-        """Its outputs, as nodes of an ONNX graph."""
+    def graph(self, g: Any, weights: np.ndarray, inputs: Any, memory: Any) -> tuple[Any, Any]:
+        """Its outputs and its next memory, as nodes of an ONNX graph. Without a memory, that is None."""
 
     def matrices(self) -> list[np.ndarray]:
         """The indices of the weights that multiply signals, as matrices whose last column is for the constant 1."""
@@ -149,7 +150,7 @@ class Controller(ABC):
         return None
 
     def centre(self, weights: np.ndarray) -> None:  # noqa: B027
-        """In each row, replace the outputs wanted at the mean observation by the weights that give them."""
+        """In each row, replace what is better to search, such as the outputs at the mean input, by the weights."""
 
     def uncentre(self, weights: np.ndarray) -> None:  # noqa: B027
         """The inverse of `centre`."""

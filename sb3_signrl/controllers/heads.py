@@ -88,3 +88,9 @@ def to_action(head: Head, values: np.ndarray, first: int, action: np.ndarray) ->
                 saturated = saturated + if_greater(y * y, (1 - SATURATION) ** 2, 1 / len(head.low), 0.0)
             store(action, i, clamp(double(y) * head.scale[i] + head.offset[i], low, high))
     return saturated
+
+
+@inline
+def on_bound(head: Head, i: int, action: Any) -> Any:
+    """Action i's part of the saturated share."""
+    return if_greater((action - head.low[i]) * (head.high[i] - action), 0.0, 0.0, 1 / len(head.low))

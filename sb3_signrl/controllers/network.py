@@ -49,7 +49,7 @@ class Network(Controller):
     def n_scratch(self) -> int:
         return int(self.structure.sizes.sum())
 
-    @property
+    @functools.cached_property
     def n_layer_weights(self) -> int:
         return sum((n_in + 1) * n_out for n_in, n_out in itertools.pairwise(self.structure.sizes.tolist()))
 
@@ -104,10 +104,14 @@ class Network(Controller):
                 last_biases[:] = -1 / NEARLY_LINEAR
         return LinearLaw(weights, n_outputs)
 
-    def graph(self, g: Any, weights: np.ndarray, inputs: Any) -> Any:
-        x = inputs
-        if self.structure.input_limit < math.inf:
-            x = g.clamp(x, -self.structure.input_limit, self.structure.input_limit)
+    def graph(self, g: Any, weights: np.ndarray, inputs: Any, memory: Any) -> tuple[Any, Any]:
+        return self.layers_graph(g, weights, self.limited(g, inputs)), memory
+
+    def limited(self, g: Any, inputs: Any) -> Any:
+        limit = self.structure.input_limit
+        return g.clamp(inputs, -limit, limit) if limit < math.inf else inputs
+
+    def layers_graph(self, g: Any, weights: np.ndarray, x: Any) -> Any:
         for k, (matrix, biases) in enumerate(self.layers(weights)):
             if k:
                 x = g("Relu" if self.structure.relu else "Tanh", x)
@@ -115,11 +119,14 @@ class Network(Controller):
         return x
 
     def centre(self, weights: np.ndarray) -> None:
-        biases = weights[:, -self.structure.sizes[-1] :]
+        biases = self._last_biases(weights)
         biases += biases - _outputs_at_rest(self.structure, weights)
 
     def uncentre(self, weights: np.ndarray) -> None:
-        weights[:, -self.structure.sizes[-1] :] = _outputs_at_rest(self.structure, weights)
+        self._last_biases(weights)[:] = _outputs_at_rest(self.structure, weights)
+
+    def _last_biases(self, weights: np.ndarray) -> np.ndarray:
+        return weights[:, self.n_layer_weights - self.structure.sizes[-1] : self.n_layer_weights]
 
     def input_weights(self, weights: np.ndarray) -> np.ndarray:
         return self.layers(weights)[0][0]
@@ -159,7 +166,7 @@ def load_inputs(frame: Frame, limit: float) -> None:
 
 
 @inline
-def run_layers(layers: Layers, weights: np.ndarray, values: np.ndarray) -> int:
+def run_layers(layers: Any, weights: np.ndarray, values: np.ndarray) -> int:
     """Fill `values`, which begins with the inputs, layer by layer. Returns where the outputs begin."""
     sizes = layers.sizes
     source = matrix = 0
@@ -185,7 +192,7 @@ def _step(structure: Layers, head: Head, frame: Frame) -> Any:
 
 
 @jit
-def _outputs_at_rest(layers: Layers, weights: np.ndarray) -> np.ndarray:
+def _outputs_at_rest(layers: Any, weights: np.ndarray) -> np.ndarray:
     """For inputs of zero, and each row of weights."""
     values = np.zeros(layers.sizes.sum(), np.float32)
     outputs = np.empty((len(weights), layers.sizes[-1]), np.float32)

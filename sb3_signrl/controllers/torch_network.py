@@ -43,6 +43,10 @@ class TorchNetwork(Network):
     def python_only(self) -> str:
         return self.body.policy.torch_only()
 
+    @property
+    def n_layer_weights(self) -> int:
+        return len(self.initial)
+
     def matrices(self) -> list[np.ndarray]:
         return []
 

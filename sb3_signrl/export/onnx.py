@@ -76,7 +76,7 @@ def _act(g: _Graph, description: Description, observation: Symbol) -> Symbol:
     controller = description.controller
     mean, mean_rest = description.split_mean()
     inputs = (observation - mean - mean_rest) * description.parameters.input_scale[0]
-    action = _to_action(g, controller.head, controller.graph(g, description.parameters.weights[0], inputs))
+    action = _to_action(g, controller.head, controller.graph(g, description.parameters.weights[0], inputs, None)[0])
     return g("Where", g.is_finite(observation), action, np.nan, name="action")
 
 

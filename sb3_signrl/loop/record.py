@@ -46,6 +46,11 @@ class Loop:
     def statistics(self) -> list[Normalize]:
         return [part for part in self.parts if isinstance(part, Normalize)]
 
+    @property
+    def known_parts(self) -> list[Part]:
+        """Those that certainly change the loop. A user's own wrapper may prove to change nothing."""
+        return [part for part in self.parts if not isinstance(part, Unknown)]
+
     def without(self, *names: str) -> Loop:
         """The loop less the wrappers of these names: for one that only served training, or that you supply yourself."""
         known = [part.name for part in self.parts]

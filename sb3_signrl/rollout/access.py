@@ -16,6 +16,7 @@ from sb3_signrl.loop.record import Loop
 from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout.subproc import SubprocWorkers, watching_workers
 from sb3_signrl.rollout.workers import LocalWorkers, Workers
+from signrl_envs import Plant
 
 _TRIAL_STEPS = 200
 
@@ -35,6 +36,13 @@ class Access:
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.workers.call_all(method, *arguments) if self.workers else []
+
+    def plant(self) -> Plant | None:
+        """That of the first env, if it has one."""
+        if not self.workers:
+            return None
+        self.workers.send([0], "plant")
+        return self.workers.receive()[1]
 
     def describe(self, ask_workers: bool = True) -> Loop:
         """The loop of the first env, with all that has been seen of it so far."""

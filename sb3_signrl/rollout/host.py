@@ -30,6 +30,7 @@ from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
+from signrl_envs import Plant, PlantEnv
 
 
 class Host:
@@ -62,6 +63,9 @@ class Host:
             return scene.describe(self.env)
         except scene.Unsuitable as why:
             return str(why)
+
+    def plant(self) -> Plant | None:
+        return self.env.unwrapped.plant if isinstance(self.env.unwrapped, PlantEnv) else None
 
     def loop(self) -> Loop:
         return describe_env(self.env, self._watches)

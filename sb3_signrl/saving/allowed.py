@@ -43,7 +43,7 @@ VALUES = _names({f"{_SB3}.common.type_aliases": "TrainFreq TrainFrequencyUnit"})
 
 CLASSES = _names(
     {
-        "sb3_signrl.policies": "LinearPolicy MlpPolicy MultiInputPolicy",
+        "sb3_signrl.policies": "LawPolicy LinearPolicy MlpPolicy MultiInputPolicy PidPolicy RecurrentPolicy",
         "sb3_signrl.baselines": "RescaledPolicy",
         f"{_SB3}.common.buffers": "DictReplayBuffer DictRolloutBuffer ReplayBuffer RolloutBuffer",
         f"{_SB3}.common.policies": "ActorCriticCnnPolicy ActorCriticPolicy MultiInputActorCriticPolicy",

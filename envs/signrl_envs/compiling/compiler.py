@@ -8,6 +8,7 @@ import sys
 import types
 import warnings
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -72,13 +73,18 @@ def identity(plant: Plant) -> str:
 def compile_plant(plant: Plant) -> CFunc:
     """The plant as it is now, as a C function (record, lane, n_lanes) that returns 1 if it raised."""
     key = fingerprint(plant)
+    return remembered(key, lambda: _compile(plant, key), "plant", UNCOMPILED)
+
+
+def remembered(key: str, make: Callable[[], CFunc], what: str, remedy: str = "") -> CFunc:
+    """The machine code of a user's functions, which is made only if none of the latest has this key."""
     if key not in _compiled:
         try:
-            _compiled[key] = _compile(plant, key)
+            _compiled[key] = make()
         except Unsupported as error:
             line = linecache.getline(error.filename, error.line).strip()
             place = f'\n  File "{error.filename}", line {error.line}\n    {line}' if error.filename else ""
-            raise PlantError(f"This plant cannot be compiled.{place}\n{error}\n{UNCOMPILED}") from None
+            raise PlantError(f"This {what} cannot be compiled.{place}\n{error}\n{remedy}".rstrip()) from None
     _compiled.move_to_end(key)
     if len(_compiled) > _KEPT:
         _compiled.popitem(last=False)
@@ -118,17 +124,22 @@ def _compile(plant: Plant, key: str) -> CFunc:
     # A global rather than a closure, which Numba's disk cache could not recognise again.
     entry = types.FunctionType(_entry.__code__, {**globals(), "advance": advance})
     record = numba.types.CPointer(numba.from_dtype(transition.record_type(plant)))
-    compiled = CFunc(entry, ((record, numba.int64, numba.int64), numba.int64), {}, {"error_model": "numpy"})
+    code = CFunc(entry, ((record, numba.int64, numba.int64), numba.int64), {}, {"error_model": "numpy"})
     if is_built_in(plant):
-        keep_on_disk(compiled, entry, key)
+        keep_on_disk(code, entry, key)
+    return compiled(code, codes)
+
+
+def compiled(code: CFunc, codes: list[types.CodeType]) -> CFunc:
+    """:param codes: Of the user's functions that it calls, for an error to point to."""
     try:
         with warnings.catch_warnings(action="ignore", category=NumbaWarning):
-            compiled.compile()
+            code.compile()
     except Unsupported:
         raise
     except Exception as error:  # Beside its own errors, Numba lets built-in ones escape on code that it cannot take.
         raise _explain(str(error) or repr(error), codes) from error
-    return compiled
+    return code
 
 
 def _explain(message: str, codes: list[types.CodeType]) -> Unsupported:
