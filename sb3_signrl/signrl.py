@@ -301,9 +301,7 @@ class SIGNRL(BaseAlgorithm):
         :param n_steps: Env steps from which to learn it.
         """
         if not isinstance(self.policy, MlpPolicy):
-            raise ValueError(
-                f"`imitate` fits only policies without memory, not a {type(self.policy).__name__}. Call `learn`."
-            )
+            raise ValueError(f"`imitate` cannot fit a {type(self.policy).__name__}. Use an MlpPolicy, or call `learn`.")
         key = self.search_state.key
         teacher = Teacher(controller, self.env) if self.env else None
         with self._in_loop("imitate") as access:

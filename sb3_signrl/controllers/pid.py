@@ -1,7 +1,7 @@
 """
 PID loops with two degrees of freedom, after Åström and Hägglund. Loop i takes output i to its set-point with action i.
 
-`pid_step` is the discrete form. It uses only operators and `if_greater`, so that export writes the same one in C and ONNX.
+`pid_step` is the discrete form. It uses only operators and `if_greater`, so export can write it in C and ONNX.
 """
 
 from collections.abc import Callable

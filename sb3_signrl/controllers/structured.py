@@ -113,7 +113,7 @@ class ControlLaw:
     Your own control law, whose parameters are tuned.
 
     :param law: Returns `action, next_memory`, or with no memory the action alone, which is clipped to its bounds.
-        It asks by name for any of the flat observation `y`, the memory `m`, the parameters `p` and the sample time `dt`.
+        It asks by name for the flat observation `y`, the memory `m`, the parameters `p` and the sample time `dt`.
     :param params: By name: a number to fix it, a `Uniform` to bound it, or None to leave it free in sign and size.
     :param n_memory: The length of `m`, which is zeros at the start of each episode.
     """
