@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.search.contest import Record
+from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.swarm import SwarmState
@@ -27,6 +28,7 @@ class Phase(enum.IntEnum):
     LINEAR = 1
     RESTLESS = 2  # Linear, and ranked without the reward for surviving.
     REFINING = 3
+    TUNING = 4  # The only phase of a fixed law, which has few parameters.
 
 
 class Schedule(NamedTuple):
@@ -42,6 +44,7 @@ class Schedule(NamedTuple):
 
 
 SCHEDULES = {
+    Phase.TUNING: Schedule(1.0, largest_step=1.0, annealing_age=25, length=50, first_greed=3.0),
     Phase.WIDE: Schedule(
         1.0, largest_step=1.0, annealing_age=300, length=500, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
@@ -62,6 +65,7 @@ class Attempt(NamedTuple):
     phase: Phase = Phase.WIDE
     phase_began: int = 0  # At this age.
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
+    covariance: Covariance | None = None  # Only in tuning.
 
     @property
     def schedule(self) -> Schedule:
@@ -100,7 +104,7 @@ class Attempt(NamedTuple):
         if self.whitening:
             self.whitening.decode(positions, weights)
         else:
-            self.genome.decode(controller, positions, weights)
+            self.genome.decode(controller, self.covariance.apply(positions) if self.covariance else positions, weights)
         _, _, mean, input_scale = self.normalizer
         return Parameters(weights, mean[None].repeat(n, 0), input_scale[None].repeat(n, 0))
 
@@ -121,12 +125,21 @@ class Attempt(NamedTuple):
         whitening = self.whitening._replace(origin=leader.weights[0])
         if len(inputs):
             whitening = whitening.fit(controller.activity(whitening.origin, inputs, memory), inputs)
-        centred = swarm._replace(
-            position=swarm.position - swarm.leader,
-            best_position=swarm.best_position - swarm.leader,
-            leader=np.zeros_like(swarm.leader),
-        )
-        return self._replace(swarm=centred, whitening=whitening)
+        return self._replace(swarm=_centred(swarm), whitening=whitening)
+
+    def reshaped(self, positions: np.ndarray, scores: np.ndarray) -> Attempt:
+        """Follow the scores of the positions that the swarm has just left."""
+        assert self.covariance
+        covariance = self.covariance.fit(positions, scores[: len(positions)], self.swarm.leader)
+        return self._replace(swarm=_centred(self.swarm), covariance=covariance)
+
+
+def _centred(swarm: SwarmState) -> SwarmState:
+    return swarm._replace(
+        position=swarm.position - swarm.leader,
+        best_position=swarm.best_position - swarm.leader,
+        leader=np.zeros_like(swarm.leader),
+    )
 
 
 def _normalised(parameters: Parameters, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,7 @@ SURVEY_EPISODES = 8  # They measure the observations before the first generation
 SURVEY_STEPS = 12  # The latest step that they sample.
 STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
 MOST_EPISODES = 16  # ...up to this many episodes.
+TUNING_AGE_PER_EPISODE = 20
 RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
@@ -40,7 +41,7 @@ class Search:
         self.starts = Starts(s, self.controller, sees_inputs=normalize)
         self.swarm = Swarm(s, len(self.starts.genome.rate))
         self.measured = encoding.measured_inputs(self.controller.observation_space)
-        self.measured &= normalize and s.normalize_observations
+        self.measured &= normalize and s.normalize_observations and not self.controller.is_tuned
         self.has_contest = s.selection == "champion"
         self._normalizes = bool(self.measured.any())
         # VecNormalize's statistics would follow a scout, and change what the champion does.
@@ -121,6 +122,8 @@ class Search:
             return self.settings.n_eval_episodes
         fewest = max(self._episodes_per_score, 1 if state.starts_repeat else UNCOMMON_EPISODES)
         attempt = state.active
+        if attempt.phase == Phase.TUNING:  # It takes few generations.
+            fewest += attempt.phase_age // TUNING_AGE_PER_EPISODE
         return min(fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length), MOST_EPISODES)
 
     def _match_size(self, state: SearchState) -> int:
@@ -193,11 +196,12 @@ class Search:
         normalizer = attempt.normalizer
         if self._normalizes and not attempt.warm and not attempt.whitening:
             normalizer = normalizer.fit(episodes, self.measured, attempt.swarm.age)
+        positions = attempt.swarm.position
         swarm = self.swarm.tell(attempt.swarm, scores, attempt.step_size, attempt.greed)
         attempt = attempt._replace(swarm=swarm, normalizer=normalizer, episode_length=_mean_length(episodes))
         if attempt.whitening:
             return attempt.rewhitened(self.controller, samples(episodes.tallies, len(self.measured)))
-        return attempt
+        return attempt.reshaped(positions, scores) if attempt.covariance else attempt
 
     def _after_match(self, state: SearchState, scouting: bool, trial: Trial, episodes: Episodes) -> SearchState:
         attempt = state.scout if scouting and state.scout else state.main

@@ -13,6 +13,7 @@ from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.heads import SQUASH
 from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
 from sb3_signrl.search.contest import Record
+from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.settings import Settings
@@ -34,6 +35,9 @@ class Starts:
         self.controller = controller
         self.tensors = controller.tensors(glorot=s.initial_weights in ("glorot", "unit_interval"))
         self.genome = Genome.of(self.tensors, s.adapt_gains, s.centre_outputs and not controller.python_only)
+        if controller.is_tuned:
+            self.genome = Genome.of(self.tensors, adapt_scales=False, centred=True)
+        self._tunes = controller.is_tuned and s.cooling and s.selection == "champion"
         self.shape = (s.n_particles, self.genome.n_coordinates)
         self.matrices = controller.matrices()
         widest = max([matrix.shape[1] for matrix in self.matrices], default=math.inf)
@@ -69,7 +73,10 @@ class Starts:
             position[:, : len(is_matrix)] *= is_matrix
         first = Parameters(np.empty_like(genome.origin[None]), normalizer.mean[None], normalizer.input_scale[None])
         genome.decode(self.controller, position[:1], first.weights)
-        return Attempt(Swarm.start(key, position, velocity), genome, normalizer, Record(first))
+        attempt = Attempt(Swarm.start(key, position, velocity), genome, normalizer, Record(first))
+        return (
+            attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(self.shape[1])) if self._tunes else attempt
+        )
 
     def linear(self, key: int, normalizer: Normalizer, phase: Phase) -> Attempt:
         assert self.law
