@@ -7,6 +7,7 @@ nav:
   - algorithm.md
   - envs.md
   - plants.md
+  - controllers.md
   - compiling.md
   - loop.md
   - checking.md

@@ -18,7 +18,6 @@ from sb3_signrl import rollout, saving
 from sb3_signrl.checks import check_choice
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.policy import ControllerPolicy
-from sb3_signrl.controllers.structured import PID, ControlLaw
 from sb3_signrl.controllers.tuned import Tuned
 from sb3_signrl.loop import Loop
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
@@ -26,6 +25,7 @@ from sb3_signrl.search.generation import Search
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import new_key
+from sb3_signrl.structured import PID, ControlLaw
 from sb3_signrl.training.budget import Budget
 from sb3_signrl.training.choosing import check_loop, structured_policy, warn_if_memory_is_needed
 from sb3_signrl.training.imitation import Teacher, imitate

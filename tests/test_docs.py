@@ -13,6 +13,7 @@ EXAMPLES = {
     "quickstart.py": "Finished 100%",
     "subproc.py": "episodes. Mean return: 500",
     "a2c_and_signrl.py": r"a2c: best mean return \d+.*\nsignrl: best mean return 2\d\d",
+    "control_laws.py": r"cascade: 100% end upright.*\nswing-up: 100% end upright",
     "maglev.py": r"robust: stable, survives (9\d|100)%",
     "mixing_tank.py": r"error: -?0\.\d+ Pa, -?0\.00\d+ K",
 }

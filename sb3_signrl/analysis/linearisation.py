@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from sb3_signrl.analysis.derivatives import coarse_jacobian, jacobian
 from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control
+from signrl_envs.simulation.derivatives import coarse_jacobian, jacobian
 from signrl_envs.simulation.integrals import is_saturated
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from sb3_signrl.analysis.derivatives import hessian, jacobian
 from sb3_signrl.analysis.linearisation import Linearisation
 from sb3_signrl.analysis.sampled import SampledPlant
+from signrl_envs.simulation.derivatives import hessian, jacobian
 
 
 def lqr(plant: SampledPlant, linear: Linearisation, q: Any, r: Any) -> tuple[np.ndarray | None, list[str]]:

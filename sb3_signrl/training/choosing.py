@@ -6,11 +6,11 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_signrl import rollout
-from sb3_signrl.analysis.observability import why_memory
-from sb3_signrl.controllers.structured import PID, ControlLaw, check_env
 from sb3_signrl.controllers.tuned import Tuned
 from sb3_signrl.loop import Loop
 from sb3_signrl.loop.parts import Stack
+from sb3_signrl.structured import PID, ControlLaw, check_env
+from signrl_envs.simulation.observability import why_memory
 
 
 def structured_policy(structure: PID | ControlLaw, venv: VecEnv, policy_kwargs: Any) -> tuple[type, dict[str, Any]]:

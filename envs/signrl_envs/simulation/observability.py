@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sb3_signrl.analysis.derivatives import jacobian
 from signrl_envs import Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation.calibration import calibrate
+from signrl_envs.simulation.derivatives import jacobian
 from signrl_envs.simulation.probing import Case, Probe
 
 _NEGLIGIBLE = 1e-5  # As a share of the largest effect on the same signal.
