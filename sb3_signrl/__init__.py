@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import signrl_envs
+from signrl_envs import specs
 
 if TYPE_CHECKING:
-    from sb3_signrl.controllers.structured import PID, ControlLaw
     from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
     from sb3_signrl.search.settings import PAPER_HYPERPARAMS
     from sb3_signrl.signrl import SIGNRL
+    from sb3_signrl.structured import PID, ControlLaw
     from sb3_signrl.trained.loops import loop_of
     from signrl_envs import (
         PAPER_SCHEDULE,
@@ -42,14 +43,15 @@ __all__ = [
     "Step",
     "Uniform",
     "loop_of",
+    "specs",
 ]
 
 _HOMES = {
     "SIGNRL": "signrl",
     "PAPER_HYPERPARAMS": "search.settings",
     "loop_of": "trained.loops",
-    "PID": "controllers.structured",
-    "ControlLaw": "controllers.structured",
+    "PID": "structured",
+    "ControlLaw": "structured",
 }
 
 

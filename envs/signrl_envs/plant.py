@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import itertools
+import re
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -17,6 +19,7 @@ from gymnasium.envs.registration import EnvSpec
 from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.interpreter import interpreted
 from signrl_envs.ranges import Uniform, Value, Values, check_count, limits, nominal
+from signrl_envs.specs import Spec, check_specs
 
 ARGUMENTS = {
     "dynamics": ("x", "u", "p", "t", "d", "w"),
@@ -41,6 +44,24 @@ ENV_SETTINGS = ("start", "reference", "delay", "initial_action", "sensor_noise",
 @cache
 def _params_type(names: tuple[str, ...]) -> Any:
     return namedtuple("Params", names)
+
+
+class Signal(NamedTuple):
+    name: str
+    unit: str = ""
+
+    @classmethod
+    def parse(cls, label: str) -> Signal:
+        """From a label such as "speed [rad/s]"."""
+        match = re.fullmatch(r"(.+?)\s*\[([^\[\]]*\D[^\[\]]*)\]", label, re.DOTALL)
+        return cls(*match.groups()) if match else cls(label)
+
+    def __str__(self) -> str:
+        return f"{self.name} [{self.unit}]" if self.unit else self.name
+
+
+def no_cost() -> float:
+    return 0.0
 
 
 class Sizes(NamedTuple):
@@ -99,7 +120,12 @@ class Plant:
     :param max_cost: A step that costs more is a failure. Also sets the size of the penalty.
         By default only a run-away fails on its cost.
     :param observation_bounds: The (low, high) of each observation, for the observation space.
-    :param state_names: Labels for plots and tables.
+    :param specs: Requirements, which training ranks ahead of the cost. With them, `cost` may be left out.
+    :param state_names: Labels for plots, tables and the C header. A unit goes in brackets, as in "speed [rad/s]".
+    :param measurement_names: The same for what `observe` returns.
+    :param output_names: The same for the outputs.
+    :param action_names: The same for the actions.
+    :param time_unit: That of `dt`, for labels.
     :param draw: Returns an RGB picture from x, u, d and p. The default shows the values.
     """
 
@@ -130,16 +156,24 @@ class Plant:
     n_noises: int = 1
     max_cost: float | None = None
     observation_bounds: Sequence[tuple[float, float]] | None = None
+    specs: Sequence[Spec] = ()
     state_names: Sequence[str] = ()
+    measurement_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    action_names: Sequence[str] = ()
+    time_unit: str = "s"
     draw: Function | None = None
 
     def __post_init__(self) -> None:
         from signrl_envs import validation  # It imports this module.
 
         object.__setattr__(self, "params", dict(self.params))
+        if self.specs and self.cost is None and self.reward is None:
+            object.__setattr__(self, "cost", no_cost)
         validation.check_functions(self)
         validation.check_settings(self)
         validation.check_lengths(self)
+        check_specs(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plant:
         return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.
@@ -179,11 +213,35 @@ class Plant:
 
     @property
     def observation_names(self) -> list[str]:
+        labels = list(map(str, self.signals("measurement")))
+        for kind, size in (("error", self.sizes.errors), ("integral", self.sizes.integrals)):
+            for i, (name, unit) in enumerate(self.signals("output")[:size]):
+                unit = f"{unit} {self.time_unit}" if unit and kind == "integral" else unit
+                labels.append(str(Signal(f"{name} {kind}", unit)) if self.output_names else f"{kind}{i}")
+        return labels
+
+    def signals(self, kind: str) -> list[Signal]:
+        """The name and unit of each "state", "measurement", "output" or "action"."""
         n = self.sizes
-        measured = self.state_names
-        if self.observe or not measured:
-            measured = [f"y{i}" for i in range(n.measurements)]
-        return [*measured, *(f"error{i}" for i in range(n.errors)), *(f"integral{i}" for i in range(n.integrals))]
+        labels = getattr(self, f"{kind}_names")
+        if kind == "measurement" and not (labels or self.observe):
+            labels = self.state_names
+        stem, size = {
+            "state": ("x", n.states),
+            "measurement": ("y", n.measurements),
+            "output": ("output", n.errors),
+            "action": ("u", n.actions),
+        }[kind]
+        return [Signal.parse(str(label)) for label in labels] or [Signal(f"{stem}{i}") for i in range(size)]
+
+    @cached_property
+    def largest_steps(self) -> np.ndarray:
+        """For each output, about the furthest that it starts from a constant reference."""
+        output = interpreted(self.functions["output"], "output")
+        values = [{"x": x, "p": self.nominal_params()} for x in limits("start", self.start)]
+        outputs = [np.ravel(output(**{name: given[name] for name in self.arguments("output")})) for given in values]
+        pairs = itertools.product(limits("reference", self.reference), outputs)
+        return np.max([np.abs(reference - y) for reference, y in pairs], axis=0)
 
     def arguments(self, role: str) -> tuple[str, ...]:
         """What the function in this role asks for."""

@@ -68,6 +68,11 @@ def check_lengths(plant: Plant) -> None:
         )
     if len(plant.state_names) not in (0, states):
         raise ValueError(f"`start` has {states} entries, but the states are {plant.state_names}. Give one for each.")
+    n = plant.sizes
+    for name, size in (("measurement_names", n.measurements), ("output_names", n.errors), ("action_names", n.actions)):
+        names = getattr(plant, name)
+        if isinstance(names, str) or len(names) not in (0, size):
+            raise ValueError(f"`{name}` is {names!r}. Give a list of {size} name(s).")
     _ = plant.initial_action_range
     if plant.noise_levels.min() < 0:
         raise ValueError(f"`sensor_noise` is {plant.sensor_noise!r}. Give standard deviations, 0 or more.")

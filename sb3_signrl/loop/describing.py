@@ -18,7 +18,8 @@ from sb3_signrl.loop.watching import Watch
 from signrl_envs import Plant, PlantEnv
 from signrl_envs.compiling.compiler import identity, is_built_in
 
-_COSMETIC = ("state_names", "draw", "positive", "params", "max_steps")
+_NAMES = ("state_names", "measurement_names", "output_names", "action_names", "time_unit")
+_COSMETIC = (*_NAMES, "draw", "positive", "params", "max_steps", "specs")
 
 
 def parts_of(env: Any, watches: Sequence[Watch] = ()) -> tuple[Part, ...]:

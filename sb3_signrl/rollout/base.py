@@ -81,6 +81,17 @@ class Trajectories(NamedTuple):
     outputs: np.ndarray  # A plant's true outputs, the start included. Any other env has none.
     references: np.ndarray
 
+    def held(self) -> Trajectories:
+        """With the last values held on, in each episode that ended early without a failure."""
+        rows = np.flatnonzero(~self.failed & ~self.survived)
+        signals = {}
+        for name in ("states", "outputs", "references", "actions") if len(rows) else ():
+            signals[name] = signal = getattr(self, name).copy()
+            for k in rows:
+                last = self.lengths[k] - (name == "actions")
+                signal[k, last:] = signal[k, last]
+        return self._replace(**signals)
+
 
 def logged_part(info: dict[str, Any], terminal_reward: float | None) -> dict[str, Any]:
     """:param terminal_reward: The last reward of an episode that the env ended, rather than a time limit."""

@@ -84,12 +84,16 @@ class CompiledBackend(Backend):
 
     def trace(self, parameters: Parameters, seeds: np.ndarray) -> Trajectories:
         """Play episodes with one controller, and keep every signal."""
+        return self.run_traced(parameters, Jobs.unmarked(np.zeros(len(seeds), np.int64), seeds))[1]
+
+    def run_traced(self, parameters: Parameters, jobs: Jobs) -> tuple[Episodes, Trajectories]:
+        seeds = jobs.seeds
         n = self.scene.plant.sizes
         ends = np.cumsum([n.states, self.controller.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
         n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
         check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
         rows = np.empty((len(seeds), self.n_steps + 1, ends[-1] + 2))
-        episodes = self.run(parameters, Jobs.unmarked(np.zeros(len(seeds), np.int64), seeds), rows)
+        episodes = self.run(parameters, jobs, rows)
         lengths = episodes.lengths.astype(int)
         alive, failed = rows[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
         steps = np.arange(rows.shape[1])
@@ -97,13 +101,18 @@ class CompiledBackend(Backend):
         rows[steps == lengths[:, None], ends[3] :] = np.nan
         states, observations, outputs, references, actions, disturbances, _ = np.split(rows, ends, axis=2)
         inputs = actions[:, :-1], disturbances[:, :-1]
-        return Trajectories(states, observations, *inputs, episodes.totals, lengths, alive, failed, outputs, references)
+        outcomes = (episodes.totals, lengths, alive, failed)
+        return episodes, Trajectories(states, observations, *inputs, *outcomes, outputs, references)
+
+    def lift_time_limit(self) -> None:
+        """For the checks that follow training."""
+        self._stop = np.zeros(1, np.int64)
+        self._blocks = [self._block(simulation) for simulation in self._simulations]
 
     def confirm(self, parameters: Parameters) -> None:
         if is_built_in(self.scene.plant):
             return
-        self._stop = np.zeros(1, np.int64)  # The time limit is not for this.
-        self._blocks = [self._block(self._simulations[0])]
+        self.lift_time_limit()
         played = self.trace(parameters, np.arange(_REPLAYS))
         for seed, length in enumerate(played.lengths):
             inputs = zip(played.actions[seed, :length], played.disturbances[seed, :length], strict=True)

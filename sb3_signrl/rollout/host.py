@@ -57,10 +57,10 @@ class Host:
         self.set_gate(False)
         self._undo.close()
 
-    def scene(self) -> scene.Scene | str:
+    def scene(self, unwatched: bool = False) -> scene.Scene | str:
         """The env as the kernel needs it, or the reason that the kernel cannot run it."""
         try:
-            return scene.describe(self.env)
+            return scene.describe(self.env, unwatched)
         except scene.Unsuitable as why:
             return str(why)
 

@@ -25,9 +25,17 @@ class Scene(NamedTuple):
     settings: bytes  # Of its simulation.
     key: tuple  # Equal for envs that behave alike.
 
+    def with_events(self, events: np.ndarray) -> Scene:
+        code, settings, _, time_limit = self.key
+        return self._replace(events=events, key=(code, settings, events.tobytes(), time_limit))
 
-def describe(env: gym.Env) -> Scene:
-    """Read the live objects, never the spec, which misses later edits."""
+
+def describe(env: gym.Env, unwatched: bool = False) -> Scene:
+    """
+    Read the live objects, never the spec, which misses later edits.
+
+    :param unwatched: For episodes that the env need not show or record.
+    """
     base = env.unwrapped
     if not isinstance(base, PlantEnv):
         raise Unsuitable(f"{type(base).__name__} is not a plant")
@@ -35,7 +43,7 @@ def describe(env: gym.Env) -> Scene:
     behaviour = {"step", "reset", "state", "plant", "__getattr__", "__getattribute__"}
     if any(behaviour & vars(owner).keys() for owner in (base, *own_classes)):
         raise Unsuitable(f"{type(base).__name__} overrides the plant's own behaviour")
-    if base.render_mode == "human":
+    if base.render_mode == "human" and not unwatched:
         raise Unsuitable('its render_mode is "human"')
 
     events = tabulate((), 0)
@@ -51,8 +59,10 @@ def describe(env: gym.Env) -> Scene:
             raise Unsuitable(
                 f"a method of its {layer.name} has been replaced" if patched else f"it is wrapped in {layer.name}"
             )
-        elif isinstance(wrapper, Monitor) and (
-            wrapper.results_writer or wrapper.info_keywords or wrapper.reset_keywords
+        elif (
+            not unwatched
+            and isinstance(wrapper, Monitor)
+            and (wrapper.results_writer or wrapper.info_keywords or wrapper.reset_keywords)
         ):
             raise Unsuitable("its Monitor records each episode")
     time_limit = min(time_limits, default=None)

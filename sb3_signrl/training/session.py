@@ -19,6 +19,7 @@ from sb3_signrl.search.figures import Generation
 from sb3_signrl.search.generation import Search
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.trial import Trial
+from sb3_signrl.training import requirements
 from sb3_signrl.training.budget import FEWEST_TIMESTEPS, Budget
 from sb3_signrl.training.clock import Clock
 from sb3_signrl.training.endings import Endings
@@ -51,6 +52,10 @@ class Session:
                 yield
                 self.clock.finish()
             self.backend.confirm(model.search_state.champion)
+            if isinstance(self.backend, requirements.SpecBackend) and (
+                misses := self.backend.misses(model.search_state.champion)
+            ):
+                warnings.warn(requirements.in_words(misses), stacklevel=_CALLER)
         if self._latest and self.budget.log_interval is not None:
             model.dump_logs()
         model.stop_reason = self._stop_reason()
@@ -124,18 +129,26 @@ class Session:
         forced = own and s.backend == "auto"
         if forced and access.has_whole_episodes:
             warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=_CALLER + 2)
+        controller = self.search.controller
+        rules = Rules(float(s.gamma), s.horizon, s.episode_limit, self.budget.deadline)
+        n_threads = s.n_threads or n_cores()
+        scene = requirements.spec_scene(access, controller)
         with rollout.open_backend(
             "stepped" if forced else s.backend,
             access,
-            self.search.controller,
-            Rules(float(s.gamma), s.horizon, s.episode_limit, self.budget.deadline),
-            s.n_threads or n_cores(),
+            controller,
+            rules,
+            n_threads,
             self.clock.live_step if own else None,
         ) as (backend, reason):
             self.model.backend_used = backend.name
             reason = f"{own} may need each step" if forced else reason
             self.model.logger.info(f"Using the {backend.name} back end: {reason}.")
-            yield backend
+            if scene is None:
+                yield backend
+                return
+            with contextlib.closing(requirements.SpecBackend(backend, scene, controller, rules, n_threads)) as fining:
+                yield fining
 
 
 def start_counters(model: Any, steps: int, reset: bool, tb_log_name: str) -> None:

@@ -1,0 +1,401 @@
+"""
+Requirements on a closed loop, for `Plant(specs=[...])`.
+
+Each is a ratio that passes below 1. It applies over the plant's ranges, or `at` other values of its parameters and
+settings, as in `at={"mass": 2.0, "start": [0, 1]}`. A signal is chosen by its index or by its name.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from signrl_envs.ranges import Values, is_finite, limits
+from signrl_envs.schedule import Event, Step
+
+if TYPE_CHECKING:
+    from signrl_envs.plant import Plant
+
+type Choice = int | str | None
+
+
+@dataclass(frozen=True)
+class Spec:
+    limit: float
+    _: KW_ONLY
+    at: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None  # For tables, in place of `describe`'s own words.
+
+    title: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "limit")
+        if not isinstance(self.at, Mapping):
+            raise ValueError(f"`at` is {self.at!r}. Give a dict of parameters, such as {{'mass': 2.0}}.")
+
+    def describe(self, plant: Plant) -> str:
+        """What is limited, in words."""
+        return self.name or self.title
+
+    def unit(self, plant: Plant) -> str:
+        """Of the limit and the values."""
+        return ""
+
+    def check(self, plant: Plant) -> None:
+        """Raise if it makes no sense on this plant, which has the settings `at`."""
+
+
+@dataclass(frozen=True)
+class TimeSpec(Spec):
+    """Measured on `played.states`, `outputs`, `references` and `actions`, each as [episode][step][entry]."""
+
+    def schedule(self, plant: Plant) -> tuple[Event, ...] | None:
+        """The disturbances of its episodes, or None for the env's own."""
+        return None
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        """For each episode, in the limit's units. It is NaN for one that ended early."""
+        raise NotImplementedError
+
+    def ratios(self, played: Any, plant: Plant) -> np.ndarray:
+        return self.values(played, plant) / self.limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnError(TimeSpec):
+    """On the true error of one output, or the worst of all. Or on a state that should come to 0."""
+
+    output: Choice = None
+    state: Choice = None
+
+    def describe(self, plant: Plant) -> str:
+        if self.state is not None:
+            return self.name or f"{self.title} of {_chosen(plant, 'state', self.state)[1]}"
+        return self.name or f"{self.title} of {_chosen(plant, 'output', self.output)[1]}"
+
+    def check(self, plant: Plant) -> None:
+        if self.state is None and not plant.output:
+            raise ValueError(f"{self} needs a signal. Give the plant an `output`, or the spec a `state`.")
+        if self.state is not None and self.output is not None:
+            raise ValueError(f"{self} has both `output` and `state`. Give one.")
+        self._errors(None, plant)
+
+    def _errors(self, played: Any, plant: Plant) -> Any:
+        """As [signal][episode][step]."""
+        if self.state is not None:
+            places = _chosen(plant, "state", self.state)[0]
+            return played and np.array([-played.states[:, :, i] for i in places])
+        places = _chosen(plant, "output", self.output)[0]
+        return played and np.array([played.references[:, :, i] - played.outputs[:, :, i] for i in places])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnStep(_OnError):
+    """On the step from the start to the set-point, with no disturbance."""
+
+    def schedule(self, plant: Plant) -> tuple[Event, ...]:
+        return ()
+
+    def check(self, plant: Plant) -> None:
+        super().check(plant)
+        if self.state is None and callable(plant.reference):
+            raise ValueError(f"{self} needs one step, but `reference` is a function. Add at={{'reference': ...}}.")
+
+    def _step_sizes(self, errors: np.ndarray, plant: Plant) -> np.ndarray:
+        """A share of a step near 0 could never be met, so a step counts as at least a tenth of the largest."""
+        least = np.full(len(errors), 1e-300)
+        starts = limits("start", plant.start)
+        if self.state is not None:
+            least += np.abs(starts[:, _chosen(plant, "state", self.state)[0]]).max(axis=0) / 10
+        else:
+            least += plant.largest_steps[_chosen(plant, "output", self.output)[0]] / 10
+        return np.maximum(np.abs(errors[:, :, 0]), least[:, None])
+
+    def _check_steps(self, plant: Plant) -> None:
+        n_signals = 1 if self.state is not None else len(_chosen(plant, "output", self.output)[0])
+        if self._step_sizes(np.zeros((n_signals, 1, 1)), plant).min() <= 1e-300:
+            raise ValueError(
+                f"{self} is a share of a step, but its signal starts on its set-point. Add a `start` or a "
+                "`reference` to `at`, or choose an `output` that takes a step."
+            )
+
+
+@dataclass(frozen=True)
+class Overshoot(_OnStep):
+    """:param limit: How far the signal may pass its set-point, as a share of the step: 0.05 is 5%."""
+
+    title = "overshoot"
+
+    def check(self, plant: Plant) -> None:
+        super().check(plant)
+        self._check_steps(plant)
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        errors = self._errors(played, plant)
+        beyond = np.where(errors[:, :, 0] >= 0, -errors.min(axis=2), errors.max(axis=2))
+        return np.maximum(beyond / self._step_sizes(errors, plant), 0.0).max(axis=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settles(_OnStep):
+    """The limit is a time after which the error stays within a band. The ratio is of its peak to the band."""
+
+    def unit(self, plant: Plant) -> str:
+        return plant.time_unit
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        """Infinite for an episode that ends outside the band."""
+        shares = self._shares(played, plant)
+        outside = shares >= 1
+        n_unsettled = np.where(outside.any(axis=1), outside.shape[1] - outside[:, ::-1].argmax(axis=1), 0)
+        times = np.where(outside[:, -1], np.inf, n_unsettled * plant.sample_time)
+        return np.where(np.isnan(shares[:, -1]), np.nan, times)
+
+    def ratios(self, played: Any, plant: Plant) -> np.ndarray:
+        return self._shares(played, plant)[:, _steps(self.limit, plant) :].max(axis=1)
+
+    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
+        """Of the band, as [episode][step] from the event on."""
+        raise NotImplementedError
+
+    def _check_time(self, plant: Plant, event: int) -> None:
+        if event + _steps(self.limit, plant) >= plant.max_steps:
+            left = (plant.max_steps - event) * plant.sample_time
+            raise ValueError(f"{self} cannot be seen in the {left:g} {plant.time_unit} that follow. Raise `max_steps`.")
+
+
+@dataclass(frozen=True)
+class SettlingTime(_Settles):
+    """
+    :param limit: From this time on, the error stays within the band.
+    :param band: As a share of the step.
+    :param within: The band in the signal's own units, in place of `band`.
+    """
+
+    _: KW_ONLY
+    band: float = 0.05
+    within: float | None = None
+
+    title = "settling time"
+
+    def check(self, plant: Plant) -> None:
+        super().check(plant)
+        self._check_time(plant, event=0)
+        _check_positive(self, "band" if self.within is None else "within")
+        if self.within is None:
+            self._check_steps(plant)
+
+    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
+        errors = self._errors(played, plant)
+        band = self.within or self.band * self._step_sizes(errors, plant)[:, :, None]
+        return (np.abs(errors) / band).max(axis=0)
+
+
+@dataclass(frozen=True)
+class Recovery(_Settles):
+    """
+    :param limit: From this long after a load that comes halfway through the episode, the error stays within the band.
+    :param load: The size of that step in the disturbance. It may be a `Uniform`, or a list with one for each input.
+    :param within: The band, in the signal's own units.
+    """
+
+    _: KW_ONLY
+    load: Values
+    within: float
+
+    title = "recovery"
+
+    def schedule(self, plant: Plant) -> tuple[Event, ...]:
+        return (Step(plant.max_steps // 2, self.load),)
+
+    def check(self, plant: Plant) -> None:
+        _OnError.check(self, plant)
+        _check_positive(self, "within")
+        limits("load", self.load, plant.sizes.disturbances)
+        self._check_time(plant, event=plant.max_steps // 2)
+
+    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
+        return np.abs(self._errors(played, plant)[:, :, plant.max_steps // 2 :]).max(axis=0) / self.within
+
+
+@dataclass(frozen=True)
+class SteadyStateError(_OnError):
+    """:param limit: On the size of the mean error over the last tenth of an episode, in the signal's own units."""
+
+    title = "steady-state error"
+
+    def unit(self, plant: Plant) -> str:
+        return _chosen(plant, *(("output", self.output) if self.state is None else ("state", self.state)))[2]
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        errors = self._errors(played, plant)
+        return np.abs(errors[:, :, -max(errors.shape[2] // 10, 1) :].mean(axis=2)).max(axis=0)
+
+
+@dataclass(frozen=True)
+class Peak(TimeSpec):
+    """
+    :param limit: On the distance of one `state`, `output` or `action` from `about`, at every sample.
+    """
+
+    _: KW_ONLY
+    state: Choice = None
+    output: Choice = None
+    action: Choice = None
+    about: float = 0.0
+
+    title = "peak"
+
+    def describe(self, plant: Plant) -> str:
+        return self.name or f"peak of {self._signal(plant)[1][1]}" + (f" about {self.about:g}" if self.about else "")
+
+    def unit(self, plant: Plant) -> str:
+        return self._signal(plant)[1][2]
+
+    def check(self, plant: Plant) -> None:
+        self._signal(plant)
+        limits("about", self.about, 1)
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        kind, ((i,), _, _) = self._signal(plant)
+        signal = getattr(played, f"{kind}s")[:, :, i]
+        return np.maximum(signal.max(axis=1) - self.about, self.about - signal.min(axis=1))
+
+    def _signal(self, plant: Plant) -> tuple[str, tuple[list[int], str, str]]:
+        kinds = [kind for kind in ("state", "output", "action") if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(f"{self} needs one signal. Give one of `state`, `output` and `action`.")
+        return kinds[0], _chosen(plant, kinds[0], getattr(self, kinds[0]))
+
+
+@dataclass(frozen=True)
+class ActionRate(TimeSpec):
+    """:param limit: On the change of one action, or of any, for each unit of time. It begins at `initial_action`."""
+
+    _: KW_ONLY
+    action: Choice = None
+
+    title = "rate"
+
+    def describe(self, plant: Plant) -> str:
+        return self.name or f"rate of {_chosen(plant, 'action', self.action)[1]}"
+
+    def unit(self, plant: Plant) -> str:
+        return f"{_chosen(plant, 'action', self.action)[2] or '1'}/{plant.time_unit}"
+
+    def check(self, plant: Plant) -> None:
+        _chosen(plant, "action", self.action)
+
+    def values(self, played: Any, plant: Plant) -> np.ndarray:
+        before = plant.initial_action_range.mean(axis=0)
+        places = _chosen(plant, "action", self.action)[0]
+        moves = [np.abs(np.diff(played.actions[:, :, i], prepend=before[i])).max(axis=1) for i in places]
+        return np.max(moves, axis=0) / plant.sample_time
+
+
+@dataclass(frozen=True)
+class LoopSpec(Spec):
+    """On the loop linearised at its equilibrium, broken at one input, or at each in turn."""
+
+    _: KW_ONLY
+    action: Choice = None
+
+    def places(self, plant: Plant) -> list[int]:
+        """The inputs at which it applies."""
+        return _chosen(plant, "action", self.action)[0]
+
+    def describe(self, plant: Plant) -> str:
+        where = "" if self.action is None else f" at {_chosen(plant, 'action', self.action)[1]}"
+        return self.name or self.title + where
+
+    def check(self, plant: Plant) -> None:
+        if isinstance(plant.actions, int):
+            raise ValueError(f"{self} needs a loop that has a slope, but the plant's `actions` are discrete.")
+        self.places(plant)
+
+    def ratio(self, value: float) -> float:
+        """A margin must exceed its limit. An unstable loop has the margin 0."""
+        return self.limit / value if value > 0 else math.inf
+
+
+@dataclass(frozen=True)
+class GainMargin(LoopSpec):
+    """:param limit: In dB. The loop stays stable when its gain rises, and when it falls, by this much."""
+
+    title = "gain margin"
+
+    def unit(self, plant: Plant) -> str:
+        return "dB"
+
+
+@dataclass(frozen=True)
+class PhaseMargin(LoopSpec):
+    """:param limit: In degrees, of lag and of lead."""
+
+    title = "phase margin"
+
+    def unit(self, plant: Plant) -> str:
+        return "deg"
+
+
+@dataclass(frozen=True)
+class DelayMargin(LoopSpec):
+    """:param limit: The dead time, beyond the plant's own, that the loop stays stable with."""
+
+    title = "delay margin"
+
+    def unit(self, plant: Plant) -> str:
+        return plant.time_unit
+
+
+@dataclass(frozen=True)
+class Stable(LoopSpec):
+    """:param limit: On the size of the sampled loop's largest pole."""
+
+    limit: float = 1.0
+
+    title = "largest pole"
+
+    def ratio(self, value: float) -> float:
+        return value / self.limit
+
+
+def plant_at(spec: Spec, plant: Plant) -> Plant:
+    """The plant on which a spec is measured."""
+    return plant.replace(**spec.at, specs=()) if spec.at else plant
+
+
+def check_specs(plant: Plant) -> None:
+    if not isinstance(plant.specs, list | tuple) or not all(isinstance(spec, Spec) for spec in plant.specs):
+        raise ValueError(f"`specs` is {plant.specs!r}. Give a list of specs, such as [specs.Overshoot(0.05)].")
+    allowed = [*plant.params, "start", "reference", "delay", "sensor_noise", "initial_action", "max_steps"]
+    for spec in plant.specs:
+        if unknown := [name for name in spec.at if name not in allowed]:
+            raise ValueError(f"`at` of {spec} has the name {unknown[0]!r}. Use any of {allowed}.")
+        spec.check(plant_at(spec, plant))
+
+
+def _chosen(plant: Plant, kind: str, choice: Choice) -> tuple[list[int], str, str]:
+    """The places of the chosen signals, their name and their unit. None chooses all."""
+    signals = plant.signals(kind)
+    names = [signal.name for signal in signals]
+    if choice is None and len(signals) != 1:
+        units = {signal.unit for signal in signals}
+        return list(range(len(signals))), f"any {kind}", units.pop() if len(units) == 1 else ""
+    place = names.index(choice) if choice in names else 0 if choice is None else choice
+    if isinstance(place, bool) or not isinstance(place, int | np.integer) or not 0 <= place < len(signals):
+        raise ValueError(f"A spec's `{kind}` is {choice!r}. Give one of {names}, or its index.")
+    return [int(place)], *signals[place]
+
+
+def _steps(time: float, plant: Plant) -> int:
+    """The last sample at or before a time."""
+    return math.floor(time / plant.sample_time + 1e-9)
+
+
+def _check_positive(spec: Spec, name: str) -> None:
+    value = getattr(spec, name)
+    if not (is_finite(value) and value > 0):
+        raise ValueError(f"`{name}` of {type(spec).__name__} is {value!r}. Give a positive number.")
