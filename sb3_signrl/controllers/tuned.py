@@ -37,7 +37,7 @@ class Tuned(Controller):
 
     def tensors(self, glorot: bool) -> list[Tensor]:
         coordinates = [(0.0, 1.0) if bounds else self.unbounded(i) for i, bounds in enumerate(self.bounds)]
-        return [Tensor(np.float32([origin]), unit, scale_rate=0.0, is_matrix=True) for origin, unit in coordinates]
+        return [Tensor(np.full(1, origin, np.float32), unit, scale_rate=0.0, is_matrix=True) for origin, unit in coordinates]
 
     def unbounded(self, i: int) -> tuple[float, float]:
         """The origin and unit of the coordinate of a weight that has no bounds."""

@@ -36,7 +36,7 @@ def need_of_memory(venv: VecEnv) -> str | None:
     """Why the env's plant needs a policy with memory, or None."""
     with rollout.open_access(venv) as access:
         plant = access.plant()
-        reason = plant and why_memory(plant)
+        reason = why_memory(plant) if plant else None
         return None if reason and any(isinstance(part, Stack) for part in access.describe().parts) else reason
 
 

@@ -140,8 +140,8 @@ def _play(scenario: _Scenario, parameters: Parameters, jobs: Jobs) -> tuple[Epis
         episodes, played = backend.run_traced(parameters, jobs.take(slice(first, first + size)))
         crashes = np.where(played.failed, episodes.totals, 0.0)
         parts.append((*episodes[:3], _ratios(scenario.specs, played, backend.scene.plant).T, crashes))
-    *fields, ratios, crashes = map(np.concatenate, zip(*parts, strict=True))
-    return Episodes(*fields), ratios.T, crashes
+    returns, totals, tallies, ratios, crashes = map(np.concatenate, zip(*parts, strict=True))
+    return Episodes(returns, totals, tallies), ratios.T, crashes
 
 
 def _ratios(specs: list[TimeSpec], played: Trajectories, plant: Plant) -> np.ndarray:
