@@ -1,135 +1,211 @@
-"""What surrounds the swarm: the normaliser, the contest for champion, cooling and restarts."""
+"""What surrounds the swarm: the normaliser, the step size, matches and hard starts."""
+
+import math
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from sb3_signrl.search.progress import COLDEST, Progress
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import configure
-from stable_baselines3.common.vec_env import VecNormalize
+from gymnasium import spaces
 
-from sb3_signrl import SIGNRL
+from sb3_signrl import SIGNRL, analysis
 from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.controllers.tally import count_steps, empty_tallies
 from sb3_signrl.rollout.base import Episodes
-from sb3_signrl.search.contest import Contest
+from sb3_signrl.search import contest, trial
+from sb3_signrl.search.attempt import STEP_SIZE_RATE, SUCCESS_RATE, Phase
+from sb3_signrl.search.contest import Record
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.trial import Layout
 from tests.helpers import Target, weights
 
+OLD = Parameters(*np.zeros((3, 1, 1)))
+NEW = Parameters(*np.ones((3, 1, 1)))
+USUAL = np.linspace(-110.0, -90.0, 200)  # The scores of a controller on 200 starts.
 
-def test_gains_follow_the_ratios_of_the_deviations_but_not_their_level():
+
+def test_input_scales_follow_the_ratios_of_the_deviations_but_not_their_level():
     def fitted(normalizer, deviations):
-        tallies, observations = empty_tallies(2, 3), np.outer([1, -1, -1, 1], deviations) + 7.0
-        count_steps(tallies, np.array([0, 0, 1, 1]), observations, np.zeros(4))
+        tallies, observations = empty_tallies(np.zeros(2), 3), np.outer([1, -1, -1, 1], deviations) + 7.0
+        count_steps(tallies, np.array([0, 0, 1, 1]), observations, np.zeros((4, 0)), np.zeros(4))
         return normalizer.fit(Episodes(np.zeros(2), np.zeros(2), tallies), np.ones(3, bool))
 
     normalizer = fitted(Normalizer.unfitted(np.zeros(3), np.ones(3)), [2, 2, 0])
-    np.testing.assert_allclose(normalizer.gain, [0.5, 0.5, 0])
+    np.testing.assert_allclose(normalizer.input_scale, [0.5, 0.5, 0])
     for _ in range(1000):
         normalizer = fitted(normalizer, [1, 0.25, 0])
-    np.testing.assert_allclose(normalizer.gain, [0.25, 1, 0], rtol=1e-4)
+    np.testing.assert_allclose(normalizer.input_scale, [0.25, 1, 0], rtol=1e-4)
     np.testing.assert_allclose(normalizer.mean, 7)
 
 
-def champion_after(rounds):
-    """Each round gives the scores of a new leader, the challenger and the champion. Leaders are numbered from 1."""
-    contest = Contest.won_by(Parameters(*np.zeros((3, 1, 1))))
-    for number, scores in enumerate(rounds, 1):
-        played = Parameters(*np.full((3, 3, 1), float(number)))
-        contest = contest.after(played, np.array(scores, float), age=100, margin=5.0)
-    return contest.champion.weights.item()
+@pytest.mark.parametrize(("scores", "success"), [([1, 1, 1, 1], 1), ([1, -1, -1, -1], 0.25), ([0, 0, 0, 0], 0.5)])
+def test_the_step_size_follows_the_share_of_particles_that_beat_their_leader(scores, success):
+    attempt = SIGNRL("MlpPolicy", Target(), seed=0).search_state.main
+    attempt = attempt._replace(phase=Phase.REFINING, step_size=0.5)
+    expected = 0.5 * math.exp(STEP_SIZE_RATE * (success - SUCCESS_RATE))
+    assert attempt.adapt_step_size(np.array(scores), 0.0).step_size == pytest.approx(expected)
+
+
+def with_failures(scores, n, score=-1000.0):
+    return np.append(np.full(n, score), scores[n:])
+
+
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (2**-20, 0), (1024, -1e8)])
+@pytest.mark.parametrize(
+    ("leader", "best", "wins"),
+    [
+        pytest.param(USUAL + 0.01, USUAL, True, id="a slight, sure lead"),
+        pytest.param(USUAL - 0.01, USUAL, False, id="a slight, sure loss"),
+        pytest.param(USUAL, USUAL, True, id="a tie"),
+        pytest.param(USUAL[::-1] + 0.01, USUAL, False, id="a lead within luck"),
+        pytest.param(with_failures(USUAL + 5, 1), USUAL, False, id="a lead with a rare failure"),
+        pytest.param(USUAL, with_failures(USUAL, 1), True, id="a rare failure mended"),
+        pytest.param(with_failures(USUAL + 50, 1, -np.inf), USUAL, False, id="one -inf"),
+        pytest.param(USUAL - 50, with_failures(USUAL, 1, -np.inf), True, id="one -inf mended"),
+        pytest.param(USUAL - np.inf, USUAL - np.inf, False, id="only -inf"),
+    ],
+)
+def test_who_wins_a_match_in_any_units(leader, best, wins, unit, shift):
+    record = Record(OLD, first=-200 * unit + shift, level=-100 * unit + shift)
+    assert record.after_match(NEW, leader * unit + shift, best * unit + shift).best is (NEW if wins else OLD)
+
+
+def test_a_player_that_usually_does_worse_needs_more_than_one_failure_of_the_best():
+    record = Record(OLD, first=-200, level=-100)
+    worse = USUAL - 200 * contest.CLEARLY
+    assert not record.is_beaten(worse, with_failures(USUAL, 1, -1e6))
+    assert record.is_beaten(worse, with_failures(USUAL, 10, -1e6))
+
+
+def test_slight_improvements_count_once_they_add_up():
+    record = Record(OLD, first=-1000, level=-100, steps=500)
+    gain = 0.4 * record.tolerance
+    improved_at = []
+    for _ in range(3):
+        record = record.after_match(NEW, USUAL + gain, USUAL)
+        improved_at.append(record.improved_at)
+    assert improved_at == [0, 0, 500]
+
+
+def test_matches_grow_with_the_steps_up_to_a_cap():
+    def size(steps, matched_at=0):
+        return contest.match_size(steps, matched_at, episode_length=100, fewest=2)
+
+    assert size(1000) == 2 < size(10**6) < size(10**7) < size(10**12) == contest.MOST_EPISODES
+    assert size(10**7, matched_at=10**7 - 1) == 0
+
+
+def test_only_outliers_are_hard_starts_and_the_latest_are_kept():
+    record = Record(OLD, first=-200, level=-100)
+    seeds = np.arange(200)
+    assert record.with_hard_starts(seeds, USUAL).hard_seeds.tolist() == []
+    record = record.with_hard_starts(seeds, with_failures(USUAL, 2))
+    assert record.hard_seeds.tolist() == [0, 1]
+    assert record.with_hard_starts(seeds, with_failures(USUAL, 1, np.nan)).hard_seeds.tolist() == [1, 0]
+    record = record.with_hard_starts(seeds + 1000, with_failures(USUAL, contest.MOST_HARD_SEEDS))
+    assert record.hard_seeds.tolist() == list(range(1000, 1000 + contest.MOST_HARD_SEEDS))
+
+
+def test_every_particle_and_every_player_meets_a_hard_start():
+    layout = Layout(n_ranked=4, n_episodes=3, has_hard_start=True, n_players=2, match_size=trial.MATCH_PER_HARD)
+    jobs = trial.deal(layout, 7, trial.RANKING, 5, True, np.array([123]), 100.0)
+    ranked = layout.ranked(jobs.seeds)
+    matched = layout.matched(jobs.seeds)
+    assert (ranked == ranked[0]).all() and (matched == matched[0]).all()
+    assert set(ranked[0]) & set(matched[0]) == {123} == {ranked[0, -1]}
+    assert layout.matched(jobs.which)[:, 0].tolist() == [3, 4]
+    returns = np.where(jobs.seeds == 123, -50.0, 2.0)
+    np.testing.assert_allclose(layout.scores(returns, "mean"), 2 - 50 * trial.HARD_WEIGHT)
+
+
+@pytest.mark.parametrize("seed", [0, 6, 7])
+def test_more_steps_do_not_trade_a_sure_success_for_a_slight_gain(seed):
+    env = gym.make("signrl/MountainCarContinuous-v0")
+    model = SIGNRL("MlpPolicy", env, seed=seed)
+    before, after = (
+        analysis.record(model.learn(steps), env, 1000, 10**6).returns.mean() for steps in (1_000_000, 7_000_000)
+    )
+    assert after > before - 2  # Each episode that misses the goal loses 100.
+
+
+def seen_as(space, observe):
+    return gym.wrappers.TransformObservation(Target(), observe, space)
+
+
+def short_pendulum():
+    return gym.make("signrl/Pendulum-v1", max_episode_steps=5)
+
+
+def pole():
+    return gym.make("signrl/CartPole-v1", max_episode_steps=15)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("make_env", [short_pendulum, pole])
+@pytest.mark.parametrize(
+    "hyperparams",
+    [
+        {"n_particles": 1},
+        {"n_particles": 2},
+        {"horizon": 1},
+        {"risk": "worst"},
+        {"cognitive": 1.0},
+        {"cognitive": 1.0, "rescore": False},
+        {"blend_leader": False},
+        {"selection": "leader"},
+        {"common_starts": False},
+        {"cooling": False},
+        {"turbulence": 0.0},
+        {"initial_weights": "linear"},
+        {"normalize_observations": False},
+    ],
+    ids=str,
+)
+def test_odd_hyperparameters_train_and_resume_exactly(hyperparams, make_env):
+    model = SIGNRL("MlpPolicy", make_env(), seed=0, **hyperparams).learn(max_generations=250)
+    model.save("model")
+    resumed = SIGNRL.load("model", make_env()).learn(max_generations=50)
+    np.testing.assert_equal(resumed.search_state, model.learn(max_generations=50).search_state)
+    assert np.isfinite(weights(model)).all()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("space", "observe", "best_actions"),
+    [
+        (spaces.Box(0, 9, (2,)), lambda _: np.float32([3, 0]), [0, 0]),
+        (spaces.Discrete(2), lambda goal: int(goal[0] > 0), [-0.5, 0.5]),
+        (spaces.Dict(goal=Target.observation_space), lambda goal: {"goal": goal}, [-0.5, 0.5]),
+        (spaces.Box(0, 255, (1, 3, 3), np.uint8), lambda g: np.full((1, 3, 3), 127 + 100 * g, np.uint8), [-0.5, 0.5]),
+    ],
+    ids=["constant", "discrete", "dict", "image"],
+)
+def test_a_linear_start_learns_from_any_observation(space, observe, best_actions):
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    model = SIGNRL(policy, seen_as(space, observe), seed=0, initial_weights="linear", n_particles=8)
+    model.learn(max_generations=40)
+    actions = [model.predict(observe(np.float32([goal])))[0].item() for goal in (-0.5, 0.5)]
+    assert actions == pytest.approx(best_actions, abs=0.3)
 
 
 @pytest.mark.parametrize(
-    ("rounds", "champion"),
+    "changes",
     [
-        ([(5, 0, 0)], 1),
-        ([(0.01, 0.01, 0)] * 9, 0),
-        ([(0.01, 0.01, 0)] * 10, 1),
-        ([(0.01, 0.01, 0)] * 8 + [(-1, -9, 0)] + [(-1, 0.01, 0)] * 20, 0),
-        ([(0.01, 0, 0), (5, -9, 0)], 2),
-        ([(-np.inf, -np.inf, 0)] * 20, 0),
-        ([(-3, -4, -np.inf)], 1),
+        {"n_particles": 5},
+        {"cognitive": 1.0},
+        {"risk": "worst"},
+        {"selection": "leader"},
+        {"cooling": False},
+        {"restarts": False},
+        {"adapt_gains": False},
+        {"centre_outputs": False},
+        {"initial_weights": "wide"},
+        {"normalize_observations": False},
     ],
+    ids=str,
 )
-def test_a_clear_lead_wins_at_once_and_a_slight_one_must_last(rounds, champion):
-    assert champion_after(rounds) == champion
-
-
-def progress_of(levels, leader, scale=1.0, shift=0.0):
-    """Scores lie evenly within 1 of each level, and the leader's is `leader` above it."""
-    progress = Progress()
-    for age, level in enumerate(levels):
-        scores = (level + np.linspace(-1, 1, 26)) * scale + shift
-        progress = progress.after(scores, (level + leader) * scale + shift, 1000, age)
-    return progress
-
-
-@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-6, 0), (1e3, -1e8)])
-def test_a_flat_peak_stalls_and_a_flat_wander_cools(scale, shift):
-    climbing, flat = np.arange(200.0), np.minimum(np.arange(200.0), 5) * 20
-    cases = [(climbing, 0.9, False, 1), (climbing, 0, False, 1), (flat, 0.9, True, 1), (flat, 0, False, COLDEST)]
-    for levels, leader, stalled, heat in cases:
-        progress = progress_of(levels, leader, scale, shift)
-        assert (progress.has_stalled(200), progress.heat) == (stalled, heat)
-
-
-class TwoPeaks(Target):
-    """The reward peaks at an action of 0.3. Below -0.1 it is higher still, once that side is no longer `closed`."""
-
-    closed = True
-
-    def step(self, action):
-        reward = 1 - abs(action[0] - 0.3) if self.closed or action[0] > -0.1 else 2
-        return self.observe(), 10 * round(float(reward), 1), True, False, {}
-
-    def draw(self):
-        return 0.0
-
-
-def scouting_model(env):
-    model = SIGNRL("MlpPolicy", env, seed=0, n_eval_episodes=1, turbulence=0.1)
-    while not model.search_state.scouting:
-        assert model.learn(max_generations=1).generation < 200
-    return model
-
-
-def test_a_scout_finds_a_peak_that_the_swarm_cannot_reach():
-    for restarts in (True, False):
-        model = scouting_model(env := TwoPeaks())
-        env.closed, model.restarts = False, restarts
-        model.set_random_seed(0)  # This also calls back the scout, which has not yet played.
-        assert (model.learn(max_generations=100).predict(np.zeros(1))[0] < -0.1) == restarts
-
-
-def test_a_scout_leaves_the_policy_alone_and_resumes_exactly():
-    model = scouting_model(TwoPeaks())
-    before = weights(model).copy()
-    model.learn(max_generations=3).save("model")
-    np.testing.assert_array_equal(weights(model), before)
-    assert model.search_state.scout.swarm.generation == 3
-    resumed = SIGNRL.load("model", TwoPeaks()).learn(max_generations=100)
-    np.testing.assert_equal(resumed.search_state, model.learn(max_generations=100).search_state)
-
-
-def test_the_log_says_whose_generation_it_was():
-    model = scouting_model(TwoPeaks())
-    model.set_logger(configure("log", ["csv"]))
-    model.learn(max_generations=10, log_interval=1)
-    assert np.genfromtxt("log/progress.csv", delimiter=",", names=True)["swarmscouting"].tolist() == [1] * 8 + [0, 1]
-
-
-def test_a_scout_that_meets_only_nan_is_dropped_but_the_main_swarm_raises():
-    model = scouting_model(TwoPeaks())
-    before = weights(model).copy()
-    model.set_env(gym.wrappers.TransformReward(TwoPeaks(), lambda _: np.nan))
-    with pytest.raises(ValueError, match="Every particle met a NaN"):
-        model.learn(max_generations=1)
-    assert model.search_state.scout is None
-    np.testing.assert_array_equal(weights(model), before)
-
-
-def test_no_scout_moves_the_statistics_of_vec_normalize():
-    model = SIGNRL("MlpPolicy", VecNormalize(make_vec_env(TwoPeaks)), seed=0, n_eval_episodes=1, turbulence=0.1)
-    main = model.learn(max_generations=100).search_state.main
-    assert main.progress.has_stalled(main.swarm.age) and main.swarm.generation == 100
+def test_a_trained_model_trains_on_under_other_hyperparameters(cartpole_model, changes):
+    cartpole_model.save("model")
+    env = gym.make("ContinuousCartPole-v0")
+    model = SIGNRL.load("model", env, **changes).learn(max_generations=30)
+    assert model.generation == cartpole_model.generation + 30
+    assert analysis.record(model, env, 20).survived.mean() >= 0.9

@@ -1,3 +1,4 @@
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -74,24 +75,32 @@ def test_one_success_among_ties_leads_alone():
     np.testing.assert_allclose(DEFAULT.tell(state, np.eye(30)[11] - 200).leader, state.position[11], rtol=1e-6)
 
 
-def test_the_worse_half_pushes_the_leader_away_however_bad_it_is():
-    state = started(4, 2)._replace(age=1)
-    x = state.position
-    for worst in (0.0, -1e9, np.nan):
-        leader = DEFAULT.tell(state, np.array([5.0, 1.0, 1.0, worst])).leader
-        np.testing.assert_allclose(leader, x[0] - 0.4 * (x[3] - x.mean(axis=0)), rtol=1e-5)
-
-
-def test_a_lead_is_measured_both_in_return_and_in_places():
+def test_the_worse_half_has_no_say_however_bad_it_is():
     state = started(5, 2)
-    pull = (0.6 * 0.9 + 0.4 * 0.5) ** 7  # Nine tenths of the way from the median to the top, and one place of two.
-    leader = DEFAULT.tell(state, np.array([10.0, 9.0, 0.0, -1.0, -2.0])).leader
+    x = state.position
+    for worst in (-2.0, -1e9):
+        leader = DEFAULT.tell(state, np.array([10.0, 5.0, 0.0, -1.0, worst])).leader
+        np.testing.assert_allclose(leader, (x[0] + 0.5 * x[1]) / 1.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("greed", [1.0, 2.0, 7.0])
+def test_a_particle_weighs_a_power_of_its_lead_over_the_median(greed):
+    state = started(5, 2)
+    pull = 0.9**greed  # Nine tenths of the way from the median to the top.
+    leader = DEFAULT.tell(state, np.array([10.0, 9.0, 0.0, -1.0, -2.0]), greed=greed).leader
     np.testing.assert_allclose(leader, (state.position[0] + pull * state.position[1]) / (1 + pull), rtol=1e-5)
 
 
-def test_cooling_narrows_the_turbulence_of_weights_and_gains_alike():
+def test_turbulence_comes_in_mirrored_pairs_of_the_step_size():
+    swarm = swarm_with(inertia=0.0, social=0.0, turbulence=2.0)
+    velocity = swarm.tell(started(6, 5000), np.arange(6.0), step_size=0.25).velocity
+    np.testing.assert_array_equal(velocity[::2], -velocity[1::2])
+    assert velocity.std() == pytest.approx(0.5, rel=0.02)
+
+
+def test_the_step_size_narrows_the_turbulence_of_weights_and_scales_alike():
     swarm, state = swarm_with(2, inertia=0.0, social=0.0), started(6, 5)
-    hot, cool = (swarm.tell(state, np.arange(6.0), heat).velocity for heat in (1.0, 0.25))
+    hot, cool = (swarm.tell(state, np.arange(6.0), size).velocity for size in (1.0, 0.25))
     assert hot.all()
     np.testing.assert_allclose(cool, hot / 4, rtol=1e-6)
 
@@ -123,14 +132,19 @@ def test_the_papers_settings():
     np.testing.assert_allclose(weights(model)[:80], chosen[:80] * np.sqrt(2 / 24), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("hyperparams", "distinct"), [(PAPER_HYPERPARAMS, 90), ({"n_eval_episodes": 1}, 3)])
-def test_starts_are_new_for_each_episode_or_common_to_a_generation(hyperparams, distinct):
-    seeds = set()
+def test_starts_are_new_for_each_episode_or_common_to_a_generation():
+    def uses_of_each_seed(**hyperparams):
+        uses = Counter()
 
-    class Recording(Target):
-        def reset(self, *, seed=None, options=None):
-            seeds.add(seed)
-            return super().reset(seed=seed)
+        class Recording(Target):
+            def reset(self, *, seed=None, options=None):
+                uses[seed] += seed not in (None, 0)
+                return super().reset(seed=seed)
 
-    SIGNRL("MlpPolicy", Recording(), seed=0, **hyperparams | {"normalize_observations": False}).learn(max_generations=3)
-    assert len(seeds - {None, 0}) == distinct
+        SIGNRL("MlpPolicy", Recording(), seed=0, **hyperparams).learn(max_generations=3)
+        return sorted((+uses).values())
+
+    assert uses_of_each_seed(**PAPER_HYPERPARAMS) == [1] * 90
+    # Two players meet in each match. The nine particles and their leader share one start in each generation.
+    *matches, first, second, third = uses_of_each_seed(n_particles=9, n_eval_episodes=1, normalize_observations=False)
+    assert (set(matches), first, second, third) == ({2}, 10, 10, 10)
