@@ -49,8 +49,11 @@ def rows(path):
 
 
 def test_the_main_job_then_evaluate_and_export(signrl):
-    assert "completion rate 1 1 1" in " ".join(signrl("train").split())
+    printed = " ".join(signrl("train").split())
+    assert "completion rate 1 1 1" in printed
+    assert "Training ended because it stopped improving" in printed
     (run,) = Path("runs").iterdir()
+    assert json.loads((run / "run.json").read_text())["steps"] is None
     result = json.loads(signrl(f"evaluate {run} --json --check --plot fig/5.png --envelope-plot fig/envelope.png"))
     assert result["scenarios"]["disturbed"]["log10_xi"] < -3.2
     assert result["closed_loop"][0]["verdict"] == "stable" and len(result["closed_loop"][0]["poles"]) == 4
@@ -111,7 +114,7 @@ def test_baselines_train_resume_and_export(signrl, algo):
 def test_own_modules_workers_and_animation(signrl):
     signrl(f"train {ROOT}/tests/helpers.py:Target --out a --steps 2e4 --n-envs 2 --vec-env subproc")
     assert json.loads(signrl("evaluate a --json"))["scenarios"]["result"]["mean_return"] > 6
-    signrl(f"train {ROOT}/examples/maglev.py:plant --out b")
+    signrl(f"train {ROOT}/examples/maglev.py:plant --out b --steps 3e6")
     signrl("evaluate b --animation b.gif")
     assert Image.open("b.gif").n_frames > 10
 

@@ -39,8 +39,8 @@ def cost_over_lqr(model):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_within_five_percent_of_lqr(seed):
-    assert 0.999 < cost_over_lqr(SIGNRL("MlpPolicy", LINEAR.make(), seed=seed).learn()) < 1.05
+def test_within_two_percent_of_lqr(seed):
+    assert 0.999 < cost_over_lqr(SIGNRL("MlpPolicy", LINEAR.make(), seed=seed).learn(2_000_000)) < 1.02
 
 
 def test_run_aways_do_not_set_the_input_scale():

@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.analysis import passes_scenarios
-from sb3_signrl.saving import FORMAT
+from sb3_signrl.saving import FORMAT, SEARCH_FILE
 from tests.helpers import ROOT, python, start, weights
 
 CART_POLE = "ContinuousCartPole-v0"
@@ -42,7 +43,7 @@ for name in ("between", "rl_model_1777_steps"):
 
 def test_best_model_is_whole():
     best = EvalCallback(make_vec_env(CART_POLE), eval_freq=1_000_000, best_model_save_path=".", verbose=0)
-    SIGNRL("MlpPolicy", CART_POLE, seed=0).learn(callback=best)
+    SIGNRL("MlpPolicy", CART_POLE, seed=0).learn(3_000_000, best)
     assert passes_scenarios(SIGNRL.load("best_model"))
 
 
@@ -106,6 +107,23 @@ def test_suffixes_follow_sb3(cartpole_model):
         cartpole_model.save(name)
         assert SIGNRL.load(name).generation == cartpole_model.generation
     assert sorted(os.listdir("new")) == ["a.zip", "b.zip", "c_0.5"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [("steps", "lacks the entry"), ("main.record.level", "lacks the entry"), ("main.heat", "has an unknown entry,")],
+)
+def test_a_missing_or_unknown_entry_of_the_search_is_an_error(entry, message):
+    SIGNRL("MlpPolicy", CART_POLE, seed=0).save("whole")
+    with zipfile.ZipFile("whole.zip") as whole, zipfile.ZipFile("damaged.zip", "w") as damaged:
+        entries = dict(np.load(io.BytesIO(whole.read(SEARCH_FILE))))
+        if entries.pop(entry, None) is None:
+            entries[entry] = 1.0
+        np.savez(search := io.BytesIO(), **entries)
+        for name in whole.namelist():
+            damaged.writestr(name, search.getvalue() if name == SEARCH_FILE else whole.read(name))
+    with pytest.raises(ValueError, match=f"{message} '{entry}'"):
+        SIGNRL.load("damaged")
 
 
 def test_wrong_files_are_explained():

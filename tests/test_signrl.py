@@ -35,9 +35,10 @@ def test_defaults_pass_all_three_scenarios_without_chatter():
 
 
 def test_logs_reach_tensorboard_throttled():
-    model = SIGNRL("MlpPolicy", CART_POLE, seed=0, tensorboard_log="tb").learn()
+    model = SIGNRL("MlpPolicy", CART_POLE, seed=0, tensorboard_log="tb").learn(3_000_000)
     events = EventAccumulator("tb/SIGNRL_1").Reload()
     swarm = {f"swarm/{k}" for k in ("best_return", "mean_return", "best_average_return", "diversity", "saturation")}
+    swarm |= {"swarm/phase", "swarm/step_size"}
     assert set(events.Tags()["scalars"]) >= swarm | {"rollout/ep_rew_mean", "rollout/ep_len_mean", "time/fps"}
     lengths = events.Scalars("rollout/ep_len_mean")
     assert 20 < len(lengths) < 60 < model.generation
@@ -115,6 +116,13 @@ def test_envs_as_people_write_them_learn(kind, backend):
     assert sum("different starts" in str(warning.message) for warning in caught) == uncommon
 
 
+def test_running_statistics_are_not_taken_for_different_starts():
+    model = SIGNRL("MlpPolicy", gym.wrappers.NormalizeObservation(Target()), seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model.learn(max_generations=3)
+    assert not [warning for warning in caught if "different starts" in str(warning.message)]
+
+
 def test_an_env_that_cannot_be_copied():
     env = Target()
     env.handle = (x for x in ())
@@ -161,7 +169,7 @@ def test_endless_episodes_are_an_error_unless_there_is_a_horizon(backend):
 
 def test_a_budget_of_few_generations_is_announced_early():
     model = SIGNRL("MlpPolicy", "signrl/Pendulum-v1")
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"about 12 generations.*horizon"):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"about 12 generation.*horizon"):
         model.learn(60_000)
     assert model.generation == 0
 

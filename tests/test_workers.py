@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -12,8 +13,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_signrl import SIGNRL
+from sb3_signrl.analysis import record
+from sb3_signrl.controllers.tally import samples
 from sb3_signrl.rollout import open_access, open_backend
-from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.base import Jobs, Rules
 from tests.helpers import Faulty, Target, start, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -66,8 +69,25 @@ def test_identical_particles_score_the_same(backend):
         open_access(venv) as access,
         open_backend(backend, access, controller, Rules(horizon=20), 1, None) as (opened, _),
     ):
-        returns = opened.run(parameters.take([0] * 20), np.arange(20).repeat(2), np.tile([5, 6], 20)).returns
+        returns = opened.run(
+            parameters.take([0] * 20), Jobs.unmarked(np.arange(20).repeat(2), np.tile([5, 6], 20))
+        ).returns
     assert len(set(returns[::2])) == len(set(returns[1::2])) == 1 and returns[0] != returns[1]
+
+
+@pytest.mark.parametrize("backend", ["compiled", "episodes", "stepped"])
+def test_an_episode_is_sampled_at_its_mark_or_at_its_last_step(backend):
+    venv = make_vec_env("signrl/Pendulum-v1", 3)
+    model = SIGNRL("MlpPolicy", venv, seed=0)
+    controller, parameters = model.policy.lower()
+    jobs = Jobs(np.zeros(5, np.int64), np.arange(5), marks=np.array([0.0, 7.0, -1.0, 19.0, 50.0]))
+    with (
+        open_access(venv) as access,
+        open_backend(backend, access, controller, Rules(horizon=20), 1, None) as (opened, _),
+    ):
+        sampled = samples(opened.run(parameters, jobs).tallies, 3)
+    seen = record(model, gym.make("signrl/Pendulum-v1"), 5).observations
+    np.testing.assert_allclose(sampled, seen[[0, 1, 3, 4], [0, 7, 19, 19]], atol=1e-3)
 
 
 def assert_resumes_exactly(model):
