@@ -45,7 +45,7 @@ class Search:
         self._normalizes = bool(self.measured.any())
         # VecNormalize's statistics would follow a scout, and change what the champion does.
         self._races = s.restarts and self.has_contest and normalize
-        self._episodes_per_score = 1 if s.risk == "mean" else RISK_EPISODES  # In a match.
+        self._episodes_per_score = 1 if s.risk == "mean" else s.n_eval_episodes or RISK_EPISODES  # In a match.
         # About twenty copies of the positions exist while a swarm moves, and each episode has a tally.
         per_episode = 200 + 64 * len(self.measured)
         per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_EPISODES) * per_episode
