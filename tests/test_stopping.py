@@ -6,6 +6,7 @@ from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_signrl import SIGNRL
+from sb3_signrl.search.attempt import Phase
 from sb3_signrl.training import budget
 from sb3_signrl.training.budget import FEWEST_TIMESTEPS, MOST_TIMESTEPS
 from tests.helpers import Target
@@ -30,6 +31,12 @@ def test_logs_a_bar_and_callbacks_follow_a_run_with_no_limit(cartpole_model, cap
     assert 10 < printed.count("champion_return") < 60
     assert bar.pbar.n == bar.pbar.total
     assert evaluation.evaluations_timesteps == list(range(2_000_000, model.num_timesteps + 1, 2_000_000))
+
+
+def test_a_swarm_with_no_scouts_is_refined_before_it_stops():
+    model = SIGNRL("MlpPolicy", CART_POLE, seed=0, restarts=False).learn()
+    assert model.stop_reason.startswith("it stopped improving")
+    assert model.search_state.main.phase == Phase.REFINING
 
 
 def test_a_second_learn_trains_on(cartpole_model):

@@ -75,7 +75,11 @@ class Search:
         return self.start(main.swarm.key + main.swarm.generation, warm)._replace(steps=state.steps)
 
     def has_converged(self, state: SearchState) -> bool:
-        return restarts.is_decided(state) if self._races and not state.main.warm else state.main.has_ended
+        main = state.main
+        if self._races and not main.warm:
+            return restarts.is_decided(state)
+        awaits_refining = self.starts.can_whiten and main.phase != Phase.REFINING  # That begins at its next match.
+        return main.has_ended and not awaits_refining
 
     def is_survey(self, state: SearchState) -> bool:
         unmeasured = state.main.swarm.generation == 0 and state.survey.moments.n == 0
