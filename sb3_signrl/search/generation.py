@@ -46,7 +46,7 @@ class Search:
         self._normalizes = bool(self.measured.any())
         # VecNormalize's statistics would follow a scout, and change what the champion does.
         self._races = s.restarts and self.has_contest and normalize
-        self._episodes_per_score = 1 if s.risk == "mean" else RISK_EPISODES  # In a match.
+        self._episodes_per_score = 1 if s.risk == "mean" else s.n_eval_episodes or RISK_EPISODES  # In a match.
         # About twenty copies of the positions exist while a swarm moves, and each episode has a tally.
         per_episode = 200 + 64 * len(self.measured)
         per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_EPISODES) * per_episode
@@ -76,7 +76,11 @@ class Search:
         return self.start(main.swarm.key + main.swarm.generation, warm)._replace(steps=state.steps)
 
     def has_converged(self, state: SearchState) -> bool:
-        return restarts.is_decided(state) if self._races and not state.main.warm else state.main.has_ended
+        main = state.main
+        if self._races and not main.warm:
+            return restarts.is_decided(state)
+        awaits_refining = self.starts.can_whiten and main.phase != Phase.REFINING  # That begins at its next match.
+        return main.has_ended and not awaits_refining
 
     def is_survey(self, state: SearchState) -> bool:
         unmeasured = state.main.swarm.generation == 0 and state.survey.moments.n == 0
