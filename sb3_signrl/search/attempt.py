@@ -16,6 +16,7 @@ from sb3_signrl.search.whitening import Whitening
 SUCCESS_RATE = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
 STEP_SIZE_RATE = 0.3
 GREED_HALVES = 75.0  # At this age.
+SETBACK_COOLING = 0.75  # Large steps see through noise, until their own noise keeps the leader from winning.
 SMALLEST_STEP = 1e-4
 STALL_AGE = 50  # A phase has at least this many generations.
 
@@ -43,11 +44,11 @@ class Schedule(NamedTuple):
 
 SCHEDULES = {
     Phase.WIDE: Schedule(
-        1.0, largest_step=1.0, annealing_age=300, length=500, patience=2.0, first_greed=7.0, last_greed=1.0
+        1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
-    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=30, length=150),
+    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=45, length=100),
     Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.05, largest_step=2.0, annealing_age=100, length=math.inf),
+    Phase.REFINING: Schedule(0.1, largest_step=2.0, annealing_age=400, length=math.inf),
 }
 
 
@@ -61,6 +62,7 @@ class Attempt(NamedTuple):
     step_size: float = 1.0  # Multiplies the turbulence.
     phase: Phase = Phase.WIDE
     phase_began: int = 0  # At this age.
+    n_setbacks: int = 0  # The matches that its leader has lost while it is refined.
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
 
     @property
@@ -110,6 +112,7 @@ class Attempt(NamedTuple):
         wins = np.count_nonzero(scores > leader_score) + np.count_nonzero(scores == leader_score) / 2
         step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - SUCCESS_RATE))
         smallest = schedule.first_step / (1 + (self.phase_age / schedule.annealing_age) ** 2)
+        smallest *= SETBACK_COOLING**self.n_setbacks
         return self._replace(step_size=min(max(step_size, smallest, SMALLEST_STEP), schedule.largest_step))
 
     def rewhitened(self, controller: Controller, samples: np.ndarray) -> Attempt:

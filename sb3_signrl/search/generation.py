@@ -26,7 +26,7 @@ RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
 WARM_MATCH = 100  # Given weights may be well tested, so it takes this many episodes to replace them.
-RESTLESSNESS = 1.1  # A restless swarm pays this many times the survival reward, so that standing still loses.
+RESTLESSNESS = 1.05  # A restless swarm pays this many times the survival reward, so that standing still loses.
 
 
 class Search:
@@ -161,8 +161,8 @@ class Search:
         if attempt.swarm.generation == 0 and not attempt.warm:
             scores = trial.layout.scores(episodes.returns, self.settings.risk)
             record = record._replace(best=trial.parameters.take([int(scores.argmax())]), first=median(scores))
-            if not before.scouting:
-                state = state._replace(survival_reward=_survival_reward(episodes))
+        if attempt.phase == Phase.WIDE and not attempt.warm and not before.scouting and state.n_scouts <= 1:
+            state = state._replace(survival_reward=_survival_reward(episodes, state))
         moved = moved._replace(record=record)
         state = state._replace(scout=moved) if before.scouting else state._replace(main=moved)
         if trial.layout.n_players:
@@ -209,6 +209,8 @@ class Search:
         if state.starts_repeat:
             record = record.with_hard_starts(layout.matched(trial.jobs.seeds)[LEADER], returns[LEADER])
         attempt = attempt._replace(record=record._replace(matched_at=record.steps if scouting else state.steps))
+        if attempt.phase == Phase.REFINING and record.best is not leader:
+            attempt = attempt._replace(n_setbacks=attempt.n_setbacks + 1)
         if self.starts.can_whiten and attempt.phase_is_over:
             attempt = self.starts.refining(attempt)
         if scouting:
@@ -241,12 +243,17 @@ def _mean_length(episodes: Episodes) -> float:
     return max(float(episodes.lengths.sum()) / len(episodes.returns), 1.0)
 
 
-def _survival_reward(episodes: Episodes) -> float:
-    """From random controllers: the longest episode's reward for each step, if others lose it by ending early."""
+def _survival_reward(episodes: Episodes, state: SearchState) -> float:
+    """
+    The longest episodes' reward for each step, if others lose it by ending early.
+
+    Random controllers give a first guess. It is corrected by any that last to the time limit, and so tie in length.
+    """
     lengths = episodes.lengths
-    longest = lengths.argmax()
-    rate = float(episodes.returns[longest] / lengths[longest])
-    return rate if 0 < rate < math.inf and lengths.min() < lengths[longest] else 0.0
+    longest = lengths == lengths.max()
+    rate = median(episodes.returns[longest]) / float(lengths.max())
+    is_informed = state.main.swarm.generation == 0 or (state.survival_reward and longest.sum() > 1)
+    return rate if is_informed and 0 < rate < math.inf and not longest.all() else state.survival_reward
 
 
 _UNRANKED = (

@@ -53,6 +53,7 @@ def _from_2(old: Entries) -> Entries:
             "step_size": old[f"{name}.progress.heat"],
             "phase": 0,
             "phase_began": 0,
+            "n_setbacks": 0,
             "record.first": -math.inf if math.isnan(first) else first,
             "record.level": -math.inf,
             "record.steps": steps,

@@ -12,14 +12,14 @@ from sb3_signrl.search.state import SearchState
 # The scout's steps for each of the main swarm's.
 OPENING_SHARE = 1 / 3
 TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind.
-LATER_SHARE = 1.0  # While the main swarm is being refined.
+LATER_SHARE = 0.5  # While the main swarm is being refined.
 STALLED_SHARE = 3.0
 
 HEAD_START = 12  # Generations of the first swarm, before any scout plays.
 OPENING = 15  # A linear start has shown its worth after the steps of this many of the main swarm's generations.
 MOST_BEATEN = 4  # After so many scouts have lost, the champion is taken to be the best there is.
-WIDEST_GAP = 0.2  # A scout that has had its time may trail by this share of the champion's scale...
-GAP_HALVES = 100  # ...which halves in this many more generations.
+WIDEST_GAP = 0.2  # At the latest end of its first phase, a scout may trail by this share of the champion's scale...
+GAP_HALVES = 100  # ...which halves in every so many generations.
 
 
 def after_main(state: SearchState, steps: int) -> SearchState:
@@ -60,12 +60,13 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
 
 
 def _is_hopeless(scout: Attempt, main: Attempt, gap: float) -> bool:
-    is_linear = scout.phase in (Phase.LINEAR, Phase.RESTLESS)
+    is_linear = scout.phase == Phase.LINEAR
     has_opened = scout.record.steps >= OPENING * len(main.swarm.position) * main.episode_length
     if is_linear and has_opened and gap > scout.record.level - scout.record.first:  # It is not even halfway.
         return True
-    overtime = scout.phase_age - (0 if scout.phase == Phase.REFINING else scout.schedule.length)
-    return overtime >= 0 and gap > main.record.scale * WIDEST_GAP * 0.5 ** (overtime / GAP_HALVES)
+    length = 0 if scout.phase == Phase.REFINING else scout.schedule.length
+    overtime = scout.phase_age - 2 * length
+    return scout.phase_age >= length and gap > main.record.scale * WIDEST_GAP * 0.5 ** (overtime / GAP_HALVES)
 
 
 def dropped(state: SearchState) -> SearchState:
