@@ -48,7 +48,7 @@ SCHEDULES = {
     ),
     Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=45, length=100),
     Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.1, largest_step=2.0, annealing_age=400, length=math.inf),
+    Phase.REFINING: Schedule(0.2, largest_step=2.0, annealing_age=300, length=math.inf),
 }
 
 

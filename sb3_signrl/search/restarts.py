@@ -12,6 +12,7 @@ from sb3_signrl.search.state import SearchState
 # The scout's steps for each of the main swarm's.
 OPENING_SHARE = 1 / 3
 TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind.
+CLOSE_SHARE = 3.0  # For one that is close behind a linear law, which it has the room to pass.
 LATER_SHARE = 0.5  # While the main swarm is being refined.
 STALLED_SHARE = 3.0
 
@@ -27,6 +28,7 @@ def after_main(state: SearchState, steps: int) -> SearchState:
     main = state.main
     scout = state.scout
     assert scout
+    gap = main.record.level - scout.record.level
     if main.swarm.age < HEAD_START and not scout.swarm.age:
         share = 0.0
     elif main.has_stalled or (scout.phase == Phase.RESTLESS and main.swarm.age >= OPENING):
@@ -35,8 +37,10 @@ def after_main(state: SearchState, steps: int) -> SearchState:
         share = LATER_SHARE
     elif main.phase == scout.phase == Phase.WIDE and not scout.swarm.age:
         share = 0.0
-    elif scout.phase == Phase.WIDE and main.record.level - scout.record.level > main.record.scale:
+    elif scout.phase == Phase.WIDE and gap > main.record.scale:
         share = TRAILING_SHARE
+    elif scout.phase == Phase.WIDE and main.phase == Phase.LINEAR and gap < WIDEST_GAP * main.record.scale:
+        share = CLOSE_SHARE
     else:
         share = OPENING_SHARE
     return state._replace(scout_credit=state.scout_credit + share * steps)

@@ -9,7 +9,7 @@ from signrl_envs.ranges import check_count
 
 DEFAULT_TIMESTEPS = 3_000_000
 FEWEST_TIMESTEPS = 6_000_000  # For a run that goes on while it improves...
-MOST_TIMESTEPS = 150_000_000  # ...and its cap.
+MOST_TIMESTEPS = 120_000_000  # ...and its cap.
 FEW_GENERATIONS = 20
 LOG_SHARE = 0.02
 LOG_GROWTH = 1.2
