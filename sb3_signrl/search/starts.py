@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.heads import SQUASH
-from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
+from sb3_signrl.search.attempt import SCHEDULES, SETBACK_COOLING, Attempt, Phase
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
@@ -21,6 +21,7 @@ from sb3_signrl.search.swarm import FEATURES, START, START_VELOCITY, Swarm, unif
 from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 
 WARM_AGE = 100
+WARM_SETBACKS = 5  # Given weights are taken to be good, so refining begins with small steps.
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
@@ -84,7 +85,7 @@ class Starts:
         swarm = Swarm.start(key, position + centre, np.zeros_like(position), WARM_AGE)
         normalizer = Normalizer.unfitted(given.mean[0], given.input_scale[0])
         attempt = Attempt(swarm, genome, normalizer, Record(given), warm=True)
-        return self.refining(attempt) if self.can_whiten else attempt
+        return self.refining(attempt._replace(n_setbacks=WARM_SETBACKS)) if self.can_whiten else attempt
 
     def refining(self, attempt: Attempt) -> Attempt:
         """Go on from its best."""
@@ -102,7 +103,7 @@ class Starts:
     def _whitened(self, attempt: Attempt, phase: Phase, weights: np.ndarray, matrices: list[np.ndarray]) -> Attempt:
         controller = self.controller
         at_rest = controller.activity(weights, np.zeros((1, controller.n_inputs)), np.zeros((1, controller.n_memory)))
-        step_size = SCHEDULES[phase].first_step
+        step_size = SCHEDULES[phase].first_step * SETBACK_COOLING**attempt.n_setbacks
         swarm = attempt.swarm
         position = step_size * _unit_draws(swarm.key + swarm.generation, START, self.shape)
         if phase == Phase.REFINING:
