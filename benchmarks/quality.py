@@ -1,5 +1,5 @@
 """
-How good the trained policies are: `python -m benchmarks.quality [targets] [cartpole] [ablation] [lander] [ars]`.
+How good the trained policies are: `python -m benchmarks.quality [cartpole] [classic] [physics] [ablation] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
 Defaults are tuned on seeds below 3000 and reported on seeds from 3000.
@@ -7,6 +7,7 @@ Defaults are tuned on seeds below 3000 and reported on seeds from 3000.
 
 import argparse
 import contextlib
+import math
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -14,65 +15,58 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 
+from benchmarks import plants
 from benchmarks.timing import table
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.analysis import evaluate_scenarios, record
 from sb3_signrl.experiments import FRESH_SEED, compare
 from sb3_signrl.experiments.jobs import run_jobs
 from sb3_signrl.machine import n_cores
+from sb3_signrl.search.attempt import SCHEDULES
 
-OUT, CART_POLE = Path("results/quality"), "ContinuousCartPole-v0"
+OUT = Path("results/quality")
+CART_POLE = "ContinuousCartPole-v0"
 
-# Steps, seeds and the target for the median.
-TASKS = {
-    "CartPole-v1": (50_000, 20, 500),
-    "Pendulum-v1": (2_000_000, 20, -170),
-    "MountainCar-v0": (500_000, 20, -102),
-    "MountainCarContinuous-v0": (500_000, 20, 97),
-    "Acrobot-v1": (500_000, 20, -82),
-    "LunarLanderContinuous-v3": (1_000_000, 5, 230),
-    "Swimmer-v5": (1_000_000, 5, 340),
-    "InvertedDoublePendulum-v5": (1_000_000, 5, 9100),
-    "Hopper-v5": (3_000_000, 5, 2500),
+# The steps of a run.
+CLASSIC = {
+    "CartPole-v1": 50_000,
+    "Pendulum-v1": 2_000_000,
+    "MountainCar-v0": 500_000,
+    "MountainCarContinuous-v0": 500_000,
+    "Acrobot-v1": 500_000,
 }
-
-# From the paper to the default, one change at a time; then the default with one mechanism removed or added.
-LADDER = {
-    "+ common starts, rescored bests": {"common_starts": True, "rescore": True, "selection": "champion"},
-    "+ normalised observations": {"normalize_observations": True},
-    "+ turbulence, wide start, less inertia": {
-        "turbulence": 1.0,
-        "initial_weights": "wide",
-        "inertia": 0.05,
-        "social": 1.4,
-        "n_particles": 25,
-    },
-    "+ blended leader": {"blend_leader": True},
-    "+ gains": {"adapt_gains": True},
-    "+ centred outputs": {"centre_outputs": True},
-    "+ more episodes with age": {"n_eval_episodes": None},
-    "- personal bests": {"cognitive": 0.0},
-    "+ cooling": {"cooling": True},
-    "+ restarts = **default**": {"restarts": True},
+PHYSICS = {
+    "Hopper-v5": 1_000_000,
+    "Swimmer-v5": 1_000_000,
+    "InvertedDoublePendulum-v5": 1_000_000,
+    "LunarLanderContinuous-v3": 1_000_000,
+    "Walker2d-v5": 2_000_000,
+    "HalfCheetah-v5": 3_000_000,
 }
-REMOVALS = {
-    "no common starts": {"common_starts": False},
-    "no normalisation": {"normalize_observations": False},
-    "no turbulence": {"turbulence": 0.0},
-    "one leader": {"blend_leader": False},
-    "no push from the worse half": {"constants": {"search.swarm.PUSH": 0.0}},
-    "leads by return alone": {"constants": {"search.swarm.BY_RANK": 0.0}},
-    "input scales that never narrow": {"constants": {"search.normalizer.NARROWEST": 1.0}},
-    "no cooling": {"cooling": False},
-    "no gains": {"adapt_gains": False},
-    "gains at full rate for choices": {"constants": {"controllers.network.CHOICE_RATE": 1.0}},
+ABLATION_ENVS = ("Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0")
+ABLATION_PLANTS = {"hover": 10_000_000, "crazyflie": 15_000_000, "swing_up": 30_000_000}
+SEEDS_PER_PLANT_SEED = 10
+
+# Each changes one thing. A name with a dot is within `sb3_signrl.search`, and any other is a hyperparameter.
+VARIANTS = {
+    "default": {},
+    "the paper's algorithm": PAPER_HYPERPARAMS,
+    "no linear starts": {"initial_weights": "wide"},
+    "no restless start": {"generation._survival_reward": lambda *_: 0.0},
+    "no refining": {"attempt.SCHEDULES": {phase: one._replace(length=math.inf) for phase, one in SCHEDULES.items()}},
+    "no whitening": {"whitening.FIRST_RATE": 0.0, "whitening.RATE": 0.0, "whitening.SLOWEST_RATE": 0.0},
+    "no step-size rule": {"attempt.STEP_SIZE_RATE": 0.0},
+    "no cooling on lost matches": {"attempt.SETBACK_COOLING": 1.0},
+    "no restarts": {"restarts": False},
+    "no hard starts": {"contest.FEWEST_FOR_OUTLIERS": math.inf},
+    "matches that do not grow": {"contest.COST": 0.0},
+    "no scales": {"adapt_gains": False},
     "no centring": {"centre_outputs": False},
     "one episode": {"n_eval_episodes": 1},
-    "Glorot's start": {"initial_weights": "glorot"},
-    "champion after one win": {"constants": {"search.contest.PROOF": 1e-9}},
-    "no champion, cooling or restarts": {"selection": "leader"},
+    "one leader": {"blend_leader": False},
+    "no common starts": {"common_starts": False},
+    "no normalisation": {"normalize_observations": False},
 }
-LANDER_REMOVALS = ("no push from the worse half", "leads by return alone", "input scales that never narrow")
 
 # RL Zoo's ars.yml, as changes to `baselines.ARS_HYPERPARAMS`. For Swimmer it has no normalisation.
 ZOO_ARS = {
@@ -92,93 +86,95 @@ def fastest_form(env):
     return f"signrl/{env}" if f"signrl/{env}" in gym.registry else env
 
 
-def train(env, steps, seed, hyperparams, on_plant=False):
-    """Scored on 100 fresh episodes of Gymnasium's own env, unless `on_plant`."""
+def trained(env, steps, seed, variant):
     warnings.filterwarnings("ignore", "A generation takes")
-    if hyperparams == "random search":
-        # One generation that spends the whole budget, at five episodes for each candidate.
-        size = steps // (5 * gym.spec(env).max_episode_steps)
-        model = SIGNRL("MlpPolicy", fastest_form(env), seed=seed, n_particles=size, n_eval_episodes=5, n_threads=1)
-        model.learn(max_generations=1)
-    else:
-        arguments = {name: value for name, value in hyperparams.items() if name != "constants"}
-        with contextlib.ExitStack() as stack:
-            for name, value in hyperparams.get("constants", {}).items():
-                stack.enter_context(mock.patch(f"sb3_signrl.{name}", value))
-            model = SIGNRL("MlpPolicy", gym.make(fastest_form(env)), seed=seed, n_threads=1, **arguments).learn(steps)
+    hyperparams = {}
+    with contextlib.ExitStack() as stack:
+        for name, value in VARIANTS[variant].items():
+            if "." in name:
+                stack.enter_context(mock.patch(f"sb3_signrl.search.{name}", value))
+            else:
+                hyperparams[name] = value
+        return SIGNRL("MlpPolicy", env, seed=seed, n_threads=1, **hyperparams).learn(steps)
+
+
+def train(env, steps, seed, variant="default", on_twin=False):
+    """An env is scored on 100 fresh episodes of Gymnasium's own form, unless `on_twin`."""
+    if env in plants.NAMES:
+        module = plants.load(env)
+        costs = plants.costs(trained(module.make_env(), steps, seed, variant), module)
+        return {"cost": plants.mean_cost(costs), "n_failed": int(np.isnan(costs).sum())}
+    model = trained(gym.make(fastest_form(env)), steps, seed, variant)
+    first_episode = FRESH_SEED + 100 * seed
     if env != CART_POLE:
-        return {
-            "return": record(
-                model, gym.make(fastest_form(env) if on_plant else env), 100, FRESH_SEED + 100 * seed
-            ).returns.mean()
-        }
-    reports = evaluate_scenarios(model, seed=FRESH_SEED + 100 * seed)
+        played = record(model, gym.make(fastest_form(env) if on_twin else env), 100, first_episode)
+        return {"return": played.returns.mean()}
+    reports = evaluate_scenarios(model, seed=first_episode)
     passed = all(report["completion_rate"] == 1 for report in reports.values())
     force = max(reports[name]["settled_rms_effort"] for name in ("long", "disturbed"))
     return {"passed": passed, "xi": reports["disturbed"]["log10_xi"], "force": force}
 
 
-def runs(env, steps, seeds, **arguments):
-    return [{"env": env, "steps": steps, "seed": seed, "hyperparams": {}, **arguments} for seed in seeds]
+def train_all(budgets, n_seeds, options, variants=("default",), **arguments):
+    """The results of each env and variant. Every env gets its first seed before any gets a second."""
+    jobs = [
+        {"env": env, "steps": steps, "seed": options.first_seed + k, "variant": variant, **arguments}
+        for k in range(max(n_seeds.values(), default=0))
+        for env, steps in budgets.items()
+        for variant in variants
+        if k < n_seeds[env]
+    ]
+    groups = {}
+    for result in run_jobs(train, jobs, OUT, options.jobs, isolated=False):
+        groups.setdefault((result["env"], result["variant"]), []).append(result)
+    return groups
 
 
-def execute(function, jobs, isolated=False):
-    return run_jobs(function, jobs, OUT, n_cores(), isolated)
+def return_table(budgets, n_seeds, options):
+    budgets = {env: steps for env, steps in budgets.items() if not options.envs or env in options.envs}
+    groups = train_all(budgets, dict.fromkeys(budgets, options.seeds or n_seeds), options)
+    row = table("Env", "Steps", "Median", "Every seed")
+    for (env, _), group in groups.items():
+        returns = sorted(run["return"] for run in group)
+        row(env, f"{budgets[env]:,}", f"{np.median(returns):.1f}", " ".join(f"{r:.0f}" for r in returns))
 
 
-def targets(first):
-    jobs = [job for env, (steps, n, _) in reversed(TASKS.items()) for job in runs(env, steps, range(first, first + n))]
-    results, row = execute(train, jobs), table("Env", "Steps", "Target", "Median", "Met", "Every seed")
-    for env, (steps, _, target) in TASKS.items():
-        returns = sorted(result["return"] for result in results if result["env"] == env)
-        median = np.median(returns)
-        row(
-            env,
-            f"{steps:,}",
-            target,
-            f"{median:.1f}",
-            "yes" if median >= target else "**no**",
-            " ".join(f"{r:.0f}" for r in returns),
-        )
+def classic(options):
+    return_table(CLASSIC, 20, options)
 
 
-def cartpole(first):
+def physics(options):
+    return_table(PHYSICS, 3, options)
+
+
+def cartpole(options):
+    n = options.seeds or 50
     row = table("Steps", "Agents that pass all three", "Median log10 ξ, disturbed", "Largest settled RMS force, N")
     for steps in (1_000_000, 3_000_000):
-        results = execute(train, runs(CART_POLE, steps, range(first, first + 50)))
-        passed, xi, force = ([result[key] for result in results] for key in ("passed", "xi", "force"))
-        row(f"{steps:,}", f"{sum(passed)} of 50", f"{np.median(xi):.2f}", f"{max(force):.2g}")
+        (group,) = train_all({CART_POLE: steps}, {CART_POLE: n}, options).values()
+        passed, xi, force = ([run[key] for run in group] for key in ("passed", "xi", "force"))
+        row(f"{steps:,}", f"{sum(passed)} of {n}", f"{np.median(xi):.2f}", f"{max(force):.2g}")
 
 
-def ablation(first):
-    variants = {"random search": "random search", "the paper's algorithm": (settings := PAPER_HYPERPARAMS)}
-    for name, change in LADDER.items():
-        variants[name] = settings = settings | change
-    variants |= REMOVALS
-    budgets = {CART_POLE: 1_000_000} | {env: task[0] for env, task in TASKS.items() if fastest_form(env) != env}
-    seeds = range(first, first + 100)
-    jobs = [
-        j
-        for h in variants.values()
-        for env, steps in budgets.items()
-        for j in runs(env, steps, seeds, hyperparams=h, on_plant=True)
-    ]
-    results, row = iter(execute(train, jobs)), table("Variant", "Cart-pole, of 100", *list(budgets)[1:])
-    for name in variants:
-        passing, *others = ([next(results) for _ in seeds] for _ in budgets)
-        ranked = (np.sort([run["return"] for run in group]) for group in others)
-        cells = (f"{np.median(returns):.4g} ({returns[:10].mean():.0f})" for returns in ranked)
-        passed = sum(run["passed"] and run["force"] < 0.1 for run in passing)
-        row(name, f"{passed} ({np.median([run['xi'] for run in passing]):.1f})", *cells)
+def ablation(options):
+    n = options.seeds or 30
+    budgets = {CART_POLE: 1_000_000} | {env: CLASSIC[env] for env in ABLATION_ENVS} | ABLATION_PLANTS
+    seeds = dict.fromkeys(budgets, n) | dict.fromkeys(ABLATION_PLANTS, math.ceil(n / SEEDS_PER_PLANT_SEED))
+    groups = train_all(budgets, seeds, options, VARIANTS, on_twin=True)
+    row = table("Variant", f"Cart-pole, of {n}", *ABLATION_ENVS, *ABLATION_PLANTS)
+    for variant in VARIANTS:
+        row(variant, *(ablation_cell(groups[env, variant]) for env in budgets))
 
 
-def lander(first):
-    """Mechanisms that the small envs have no need of."""
-    env, row = "LunarLanderContinuous-v3", table("Variant", "Median", "Every seed")
-    for name in ("default", *LANDER_REMOVALS):
-        jobs = runs(env, TASKS[env][0], range(first, first + 10), hyperparams=REMOVALS.get(name, {}))
-        returns = sorted(result["return"] for result in execute(train, jobs))
-        row(name, f"{np.median(returns):.0f}", " ".join(f"{r:.0f}" for r in returns))
+def ablation_cell(group):
+    if "passed" in group[0]:
+        n_quiet = sum(run["passed"] and run["force"] < 0.1 for run in group)
+        return f"{n_quiet} ({np.median([run['xi'] for run in group]):.1f})"
+    if "cost" in group[0]:
+        n_failed = sum(run["n_failed"] for run in group)
+        return f"{np.median([run['cost'] for run in group]):.3g}" + (f" ({n_failed} failed)" if n_failed else "")
+    returns = np.sort([run["return"] for run in group])
+    return f"{np.median(returns):.1f} ({returns[: math.ceil(len(returns) / 10)].mean():.0f})"
 
 
 def track(algo, env, steps, seed):
@@ -187,22 +183,26 @@ def track(algo, env, steps, seed):
     return compare.train_and_track(algo, env, steps, seed, **settings)
 
 
-def ars(first):
+def ars(options):
+    first = options.first_seed
     row = table("Env", "Algorithm", "Steps", "Return of each seed", "Seconds")
     for env in ZOO_ARS:
-        steps = TASKS[env][0]
+        steps = (CLASSIC | PHYSICS)[env]
         jobs = [{"algo": a, "env": env, "steps": steps, "seed": first + k} for a in ("ars", "signrl") for k in range(3)]
-        results = execute(track, jobs, isolated=True)
+        results = run_jobs(track, jobs, OUT, options.jobs, isolated=True)
         for summary in compare.report(results, OUT / env):
             returns = " ".join(f"{run['return']:.0f}" for run in results if run["algo"] == summary["algo"])
             row(env, summary["algo"], f"{steps:,}", returns, f"{summary['seconds']:.0f}")
 
 
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (cartpole, targets, ablation, lander, ars)}
+    suites = {suite.__name__: suite for suite in (cartpole, classic, physics, ablation, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=list(suites))
+    parser.add_argument("suites", nargs="*", choices=list(suites))
     parser.add_argument("--first-seed", type=int, default=3000)
+    parser.add_argument("--seeds", type=int, help="how many, in place of each suite's own number")
+    parser.add_argument("--envs", nargs="+", choices=[*CLASSIC, *PHYSICS], help="only these, in classic and physics")
+    parser.add_argument("--jobs", type=int, default=n_cores(), help="processes")
     options = parser.parse_args()
-    for name in options.suites:
-        suites[name](options.first_seed)
+    for name in options.suites or suites:
+        suites[name](options)

@@ -48,6 +48,11 @@ def costs(controller_or_model, module, n_episodes=N_EPISODES):
     return np.array([_episode_cost(controller_or_model(), env, FIRST_SEED + k) for k in range(n_episodes)])
 
 
+def mean_cost(episodes):
+    finished = episodes[~np.isnan(episodes)]
+    return finished.mean() if len(finished) else np.inf
+
+
 def _episode_cost(controller, env, seed):
     observation, _ = env.reset(seed=seed)
     total = 0.0

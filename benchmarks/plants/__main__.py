@@ -9,14 +9,9 @@ import time
 
 import numpy as np
 
-from benchmarks.plants import NAMES, costs, load
+from benchmarks.plants import NAMES, costs, load, mean_cost
 from benchmarks.timing import table
 from sb3_signrl import SIGNRL
-
-
-def mean_cost(episodes):
-    finished = episodes[~np.isnan(episodes)]
-    return finished.mean() if len(finished) else np.inf
 
 
 def figure(cost):
@@ -58,7 +53,7 @@ def trained_cells(module, policy, seeds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plants", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 5), metavar=("A", "B"), help="from A to B - 1")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(3000, 3005), metavar=("A", "B"), help="from A to B - 1")
     parser.add_argument("--policy", default="MlpPolicy", choices=SIGNRL.policy_aliases)
     args = parser.parse_args()
     seeds = range(*args.seeds)
