@@ -1,7 +1,7 @@
 """
 The race between the main swarm, whose best is the champion, and a scout from another start.
 
-A scout takes over if its best wins a match against the champion. One that loses costs steps and nothing else.
+A scout takes over if its best beats the champion by a margin that matters. Otherwise it only costs steps.
 """
 
 import numpy as np
@@ -55,11 +55,10 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
     if main.has_stalled and scout.has_stalled and record.agree(scout_scores, champion_scores):
         return dropped(state)._replace(confirmed=True)
     lead = record.lead(scout_scores, champion_scores)
-    if lead != 0 and record.is_beaten(scout_scores, champion_scores):
+    if lead > record.tolerance and record.is_beaten(scout_scores, champion_scores):
         promoted = scout._replace(record=scout.record._replace(matched_at=record.matched_at))
         deposed = main._replace(record=record._replace(matched_at=record.steps))
-        state = state._replace(main=promoted, scout=deposed)
-        return state._replace(n_beaten=0, confirmed=False) if lead > record.tolerance else state
+        return state._replace(main=promoted, scout=deposed, n_beaten=0, confirmed=False)
     return dropped(state) if scout.has_ended or _is_hopeless(scout, main, gap=-lead) else state
 
 

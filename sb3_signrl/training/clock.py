@@ -121,6 +121,7 @@ class Clock:
     def show_progress(self, fraction: float) -> None:
         self.model._current_progress_remaining = 1 - fraction
         for member in self._bars:
+            member.pbar.total = self.model._total_timesteps - self.model._num_timesteps_at_start
             member.pbar.update(round(fraction * member.pbar.total) - member.pbar.n)
 
     def record_episodes(self) -> list[tuple[int, dict[str, Any]]]:
