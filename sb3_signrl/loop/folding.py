@@ -17,6 +17,8 @@ def fold(policy: Lowered, loop: Sequence[parts.Part]) -> Lowered:
     controller = policy.controller
     parameters = policy.parameters.take([0])
     for part in reversed(loop):
+        if controller.is_tuned and isinstance(part, parts.Affine | parts.ScaleAction):
+            raise NotLowerable(f"a {part.name} around a law that works in the plant's own units")
         if isinstance(part, parts.Affine):
             controller = _fold_limit(controller, parameters, part)
             fold_lines(controller, parameters, part)
