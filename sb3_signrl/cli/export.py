@@ -19,7 +19,7 @@ def export(
     without: common.Without = None,
     trusted: common.Trusted = False,
 ) -> None:
-    """Write a model as C99 for a microcontroller, or as ONNX."""
+    """Write a model as C99 for a microcontroller, or as ONNX. A ControlLaw gives a C header of its parameters."""
     from sb3_signrl import SIGNRL, export
     from sb3_signrl.experiments.saved import load
     from sb3_signrl.trained.loops import loop_of

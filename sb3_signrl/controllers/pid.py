@@ -37,23 +37,27 @@ class Loops(NamedTuple):
 
 
 def make_pid_step(if_greater: Callable[..., Any]) -> Callable[..., Any]:
-    """:param if_greater: From (a, b, yes, no), `yes` where a > b and `no` elsewhere."""
+    """
+    The step's local variables keep their names in the exported C.
+
+    :param if_greater: From (a, b, yes, no), `yes` where a > b and `no` elsewhere.
+    """
 
     def pid_step(y: Any, e: Any, gains: Any, memory: Any, u0: Any, low: Any, high: Any, dt: Any) -> Any:
         """From the measured output and the error, the action and the next memory."""
         kp, ki, kd, filter_time, weight = gains
         started, integral, lost, y_before, slope = memory
         unweighted = kp * (1.0 - weight)
-        integral = if_greater(started, 0.5, integral, u0 + unweighted * y)  # As if it had been at rest.
-        y_before = if_greater(started, 0.5, y_before, y)
-        slope = (filter_time * slope + (y - y_before)) / (filter_time + dt)
-        wanted = kp * e + (integral - unweighted * (y + e)) - kd * slope
+        i_term = if_greater(started, 0.5, integral, u0 + unweighted * y)  # As if it had been at rest.
+        y_last = if_greater(started, 0.5, y_before, y)
+        next_slope = (filter_time * slope + (y - y_last)) / (filter_time + dt)
+        wanted = kp * e + (i_term - unweighted * (y + e)) - kd * next_slope
         u = if_greater(wanted, high, high, if_greater(low, wanted, low, wanted))
-        change = ki * dt * e
-        change = if_greater(change * (wanted - u), 0.0, 0.0, change) + lost  # Anti-windup.
-        following = integral + change
+        increment = ki * dt * e
+        change = if_greater(increment * (wanted - u), 0.0, 0.0, increment) + lost  # Anti-windup.
+        next_integral = i_term + change
         # The rounding is carried forward, so that small errors still add up in float32.
-        return u, (started * 0.0 + 1.0, following, change - (following - integral), y, slope)
+        return u, (started * 0.0 + 1.0, next_integral, change - (next_integral - i_term), y, next_slope)
 
     return pid_step
 
@@ -102,7 +106,15 @@ class Pid(Tuned):
         return {name: values[i] if self.n_actions == 1 else values[i::N_WEIGHTS] for i, name in enumerate(NAMES)}
 
     def graph(self, g: Any, weights: np.ndarray, inputs: Any, memory: Any) -> tuple[Any, Any]:
-        raise NotImplementedError
+        """All loops at once, so the memory is [entry][loop]. A sensor's offset changes no action, and is left out."""
+        loops = self.structure
+        y = g("Gather", inputs, loops.measurement, axis=1) * loops.scale
+        e = g("Gather", inputs, loops.error, axis=1)
+        gains = weights.reshape(self.n_actions, N_WEIGHTS).T
+        entries = g.split(memory, [self.n_actions] * N_MEMORY)
+        pid_step = make_pid_step(g.if_greater)
+        u, entries = pid_step(y, e, gains, entries, loops.initial_action, self.head.low, self.head.high, loops.dt)
+        return u, g("Concat", *entries, axis=1)
 
 
 _pid_step = inline_exactly(make_pid_step(if_greater))

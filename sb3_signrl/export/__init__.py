@@ -26,7 +26,7 @@ def export(
     """
     Write the model's deterministic policy, with all of its loop, and return the files.
 
-    :param model: A SIGNRL model, or an A2C or PPO model with an MLP.
+    :param model: A SIGNRL model, or an A2C or PPO model with an MLP. A `ControlLaw` gives only its parameters, in C.
     :param out: The folder to write to.
     :param format: "c" or "onnx".
     :param prefix: Names the files and the C symbols, so that several policies link together.

@@ -3,31 +3,18 @@
 import inspect
 import re
 import textwrap
+from collections.abc import Collection
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from sb3_signrl.controllers.heads import CHOOSE, CLIP, SQUASH, THRESHOLD
+from sb3_signrl.export import expressions, self_test
 from sb3_signrl.export.description import Description
-from sb3_signrl.export.symbols import Symbol
 from signrl_envs.simulation import integrals
 
-_TEST_VECTORS = 4
 _HEADS = {SQUASH: "squash", CLIP: "clip", CHOOSE: "choose", THRESHOLD: "threshold"}
-_OPERATORS = {
-    "Add": "({} + {})",
-    "Sub": "({} - {})",
-    "Mul": "{} * {}",
-    "Neg": "-({})",
-    "Abs": "fabsf({})",
-    "Equal": "({} == {})",
-    "Greater": "({} > {})",
-    "GreaterOrEqual": "({} >= {})",
-    "LessOrEqual": "({} <= {})",
-    "And": "({} && {})",
-    "Not": "!{}",
-}
 # A header of one of these names, in the include path, would hide the system's.
 _HEADERS = {
     "C": """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg
@@ -69,14 +56,18 @@ def _fault(prefix: str) -> str | None:
 
 
 def render(description: Description, prefix: str) -> dict[str, bytes]:
-    """The files by name."""
+    """
+    The files by name.
+
+    A controller's `.c.jinja` template defines `<prefix>_outputs([memory,] inputs, outputs)` for policy.c.jinja.
+    A `.h.jinja` template is the whole export.
+    """
     controller = description.controller
-    n_integrals = len(description.integral_limits)
     mean, mean_rest = description.split_mean()
-    test_inputs, test_actions = _test_vectors(description)
     values = {
         **vars(description),
         **controller.head._asdict(),
+        "module": inspect.getmodule(controller),  # For a template that needs its controller's constants or formulas.
         "prefix": prefix,
         "PREFIX": prefix.upper(),
         "head": _HEADS[controller.head.kind],
@@ -84,40 +75,44 @@ def render(description: Description, prefix: str) -> dict[str, bytes]:
         "weights": description.parameters.weights[0],
         "mean": mean,
         "mean_rest": mean_rest,
-        "n_integrals": n_integrals,
-        "n_measured": controller.n_inputs - n_integrals,
+        "n_memory": controller.n_memory,
+        "n_integrals": description.n_integrals,
+        "n_measured": description.n_measured,
+        "n_observed": description.n_measured + description.n_integrals,
         "integrals": integrals,
-        "test_inputs": test_inputs,
-        "test_actions": test_actions,
+        "trace": expressions.trace,
     }
+    if controller.template.endswith(".h.jinja"):
+        return {f"{prefix}.h": _fill(controller.template, values)}
+    values["test_inputs"], values["test_actions"] = self_test.vectors(description)
+    return {f"{prefix}.{kind}": _fill(f"policy.{kind}.jinja", values) for kind in "hc"}
+
+
+def _fill(template: str, values: dict[str, Any]) -> bytes:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
+        extensions=["jinja2.ext.do"],
     )
-    templates.filters |= {"text": _text, "number": _number, "array": _array, "formula": _formula}
-    return {f"{prefix}.{kind}": templates.get_template(f"policy.{kind}.jinja").render(values).encode() for kind in "hc"}
+    templates.filters |= {
+        "text": _text,
+        "identifiers": _identifiers,
+        "number": _number,
+        "array": _array,
+        "formula": expressions.formula,
+    }
+    return templates.get_template(template).render(values).encode()
 
 
-def _test_vectors(description: Description) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs at several distances from the mean, so that some are likely not to saturate."""
-    _, mean, scale = description.parameters
-    draws = (
-        np.random.default_rng(0).normal(size=(_TEST_VECTORS, mean.size)) * np.geomspace(0.01, 1, _TEST_VECTORS)[:, None]
-    )
-    inputs = (mean + draws / np.where(scale > 0, scale, 1.0)).astype(np.float32)
-    return inputs, description.controller.act(description.parameters, inputs)[0]
-
-
-def _formula(function: Any) -> str:
-    """A Python function's result as a C expression of its arguments."""
-
-    def write(operation: str, *operands: Any) -> Symbol:
-        texts = [x.text if isinstance(x, Symbol) else f"{x!r}f" for x in operands]
-        return Symbol(_OPERATORS[operation].format(*texts), write)
-
-    return function(*(Symbol(name, write) for name in inspect.signature(function).parameters)).text
+def _identifiers(names: Collection[str]) -> dict[str, str]:
+    """A distinct C spelling for each Python name. Case is kept, and a letter beyond ASCII becomes its code point."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        escaped = "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name)
+        spellings[name] = name if name.isascii() else expressions.unused_name(escaped, {*names, *spellings.values()})
+    return spellings
 
 
 def _text(value: Any) -> str:

@@ -76,6 +76,17 @@ class Description:
             np.array(loop.directions or np.zeros((len(loop.integral_limits), controller.n_actions))),
         )
 
+    @property
+    def n_measured(self) -> int:
+        """The inputs that come before the integrals: the measurements, then the errors."""
+        return self.controller.n_inputs - len(self.integral_limits)
+
+    @property
+    def n_integrals(self) -> int:
+        """Those that the exported code keeps. A tuned law with memory integrates for itself."""
+        has_own = self.controller.is_tuned and self.controller.n_memory
+        return 0 if has_own else len(self.integral_limits)
+
     def split_mean(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean as two float32 terms. Subtracting them in turn keeps the digits of an input far from zero."""
         coarse = self.parameters.mean[0].astype(np.float32)

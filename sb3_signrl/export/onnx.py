@@ -1,4 +1,4 @@
-"""A controller as an ONNX graph from `observation` [batch, inputs] to `action` [batch, actions]."""
+"""A controller as an ONNX graph from `observation` [batch, inputs] to `action` [batch, actions], or as a step."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_signrl.checks import import_extra
+from sb3_signrl.controllers.base import NotLowerable
 from sb3_signrl.controllers.heads import CHOOSE, SQUASH, THRESHOLD, Head
 from sb3_signrl.export.description import Description
 from sb3_signrl.export.symbols import Symbol
@@ -44,6 +45,9 @@ class _Graph:
     def clamp(self, value: Symbol, low: Any, high: Any) -> Symbol:
         return self("Min", self("Max", value, low), high)
 
+    def if_greater(self, a: Any, b: Any, yes: Any, no: Any) -> Symbol:
+        return self("Where", self("Greater", a, b), yes, no)
+
     def split(self, value: Symbol, sizes: list[int]) -> list[Symbol]:
         """Into groups of columns."""
         ends = np.cumsum(sizes).tolist()
@@ -56,28 +60,58 @@ class _Graph:
 
 
 def render(description: Description, prefix: str) -> dict[str, bytes]:
-    """The file by name. With integrals there is a second, `<prefix>_step.onnx`, that also updates them."""
-    n_integrals = len(description.integral_limits)
-    n_inputs = description.controller.n_inputs
-    n_actions = description.controller.n_actions
-    g = _Graph()
-    _act(g, description, Symbol("observation", g))
-    files = {f"{prefix}.onnx": _serialise(g, description, {"observation": n_inputs}, {"action": n_actions})}
-    if n_integrals:
-        g = _Graph()
-        _step(g, description, Symbol("measurement", g), Symbol("state", g))
-        n_state = 2 * n_integrals + n_actions
-        inputs = {"measurement": n_inputs - n_integrals, "state": n_state}
-        files[f"{prefix}_step.onnx"] = _serialise(g, description, inputs, {"action": n_actions, "next_state": n_state})
+    """The files by name: `<prefix>.onnx` if there is no memory, and `<prefix>_step.onnx` with memory or integrals."""
+    files = {}
+    try:
+        if not description.controller.n_memory:
+            files[f"{prefix}.onnx"] = _stateless_file(description)
+        if description.controller.n_memory or description.n_integrals:
+            files[f"{prefix}_step.onnx"] = _step_file(description)
+    except NotLowerable as what:
+        raise ValueError(
+            f"`format` is 'onnx', which does not cover {what}. Give 'c' for a header of its tuned parameters."
+        ) from None
     return files
 
 
-def _act(g: _Graph, description: Description, observation: Symbol) -> Symbol:
+def _stateless_file(description: Description) -> bytes:
     controller = description.controller
-    mean, mean_rest = description.split_mean()
-    inputs = (observation - mean - mean_rest) * description.parameters.input_scale[0]
-    action = _to_action(g, controller.head, controller.graph(g, description.parameters.weights[0], inputs, None)[0])
-    return g("Where", g.is_finite(observation), action, np.nan, name="action")
+    g = _Graph()
+    _act(g, description, Symbol("observation", g))
+    return _serialise(g, description, {"observation": controller.n_inputs}, {"action": controller.n_actions})
+
+
+def _step_file(description: Description) -> bytes:
+    """The state is the integrals, their rounding and the side of each action, if it keeps them, and then the memory."""
+    controller = description.controller
+    n = description.n_integrals
+    sizes = [n, n, controller.n_actions if n else 0, controller.n_memory]
+    g = _Graph()
+    measurement = Symbol("measurement", g)
+    state = Symbol("state", g)
+    if n:
+        integrals, lost, side, *memory = g.split(state, [size for size in sizes if size])
+        integrals, lost = _integrate(g, description, measurement, integrals, lost, side)
+        action, next_memory = _act(g, description, g("Concat", measurement, integrals, axis=1), *memory)
+        side = bound_side(action, controller.head.low, controller.head.high)
+        following = g("Concat", integrals, lost, side, *([next_memory] if memory else []), axis=1)
+    else:
+        _, following = _act(g, description, measurement, state)
+    g("Where", g.is_finite(measurement), following, state, name="next_state")
+    inputs = {"measurement": description.n_measured, "state": sum(sizes)}
+    return _serialise(g, description, inputs, {"action": controller.n_actions, "next_state": sum(sizes)})
+
+
+def _act(g: _Graph, description: Description, observation: Symbol, memory: Symbol | None = None) -> tuple[Symbol, Any]:
+    """The action and the next memory."""
+    controller = description.controller
+    inputs = observation
+    if not controller.is_tuned:
+        mean, mean_rest = description.split_mean()
+        inputs = (observation - mean - mean_rest) * description.parameters.input_scale[0]
+    outputs, next_memory = controller.graph(g, description.parameters.weights[0], inputs, memory)
+    action = _to_action(g, controller.head, outputs)
+    return g("Where", g.is_finite(observation), action, np.nan, name="action"), next_memory
 
 
 def _to_action(g: _Graph, head: Head, outputs: Symbol) -> Symbol:
@@ -90,13 +124,12 @@ def _to_action(g: _Graph, head: Head, outputs: Symbol) -> Symbol:
     return g.clamp(outputs * head.scale + head.offset, head.low, head.high)
 
 
-def _step(g: _Graph, description: Description, measurement: Symbol, state: Symbol) -> None:
-    """The state is the integrals, their rounding, and the side of each action. It starts as zeros."""
-    head = description.controller.head
+def _integrate(
+    g: _Graph, description: Description, measurement: Symbol, before: Symbol, lost: Symbol, side: Symbol
+) -> tuple[Symbol, Symbol]:
+    """The next integrals, and their rounding."""
     limits = np.array(description.integral_limits, float)
-    n = len(limits)
-    before, lost, side = g.split(state, [n, n, len(head.low)])
-    _, error = g.split(measurement, [description.controller.n_inputs - 2 * n, n])
+    _, error = g.split(measurement, [description.n_measured - len(limits), len(limits)])
     change = error * float(description.dt or 1) + lost
     total = before + change
     after = g.clamp(total, -limits, limits)
@@ -104,13 +137,7 @@ def _step(g: _Graph, description: Description, measurement: Symbol, state: Symbo
 
     each = is_blocked(g("Unsqueeze", side, [1]), description.directions.astype(float), g("Unsqueeze", error, [2]))
     held = winds_up(g("ReduceMin", g.as_float(each), axes=[2], keepdims=0) > 0.0, before, after)
-    integrals = g("Where", held, before, after)
-
-    action = _act(g, description, g("Concat", measurement, integrals, axis=1))
-    following = g(
-        "Concat", integrals, g("Where", held, lost, rounding), bound_side(action, head.low, head.high), axis=1
-    )
-    g("Where", g.is_finite(measurement), following, state, name="next_state")
+    return g("Where", held, before, after), g("Where", held, lost, rounding)
 
 
 def _serialise(g: _Graph, description: Description, inputs: dict[str, int], outputs: dict[str, int]) -> bytes:
@@ -123,7 +150,8 @@ def _serialise(g: _Graph, description: Description, inputs: dict[str, int], outp
     model = helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION, producer_name="sb3-signrl"
     )
-    facts = {"env": description.env_name, "inputs": description.input_names, "sample_time": description.dt}
+    names = description.input_names[: description.n_measured + description.n_integrals]
+    facts = {"env": description.env_name, "inputs": names, "sample_time": description.dt}
     helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
     g.onnx.checker.check_model(model)
     return model.SerializeToString()
