@@ -13,6 +13,7 @@ from sb3_signrl.analysis.settling import is_unsettled, scored_states
 from sb3_signrl.analysis.trajectories import Trajectories, record
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
 from sb3_signrl.loop.layers import Role, walk
+from sb3_signrl.trained.models import as_model
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
 from signrl_envs.ranges import limits, nominal
@@ -51,11 +52,13 @@ def survival_envelope(
     The plant keeps its own delay, noise and wrappers. The margins for delay and noise include its own.
     Impulses and steps come a quarter of the way in, and are tried with both signs.
 
+    :param model: Any controller that `record` takes.
     :param n_steps: The length of an episode; by default three times the plant's own.
     :param done_is_goal: Count instead the episodes that `done` ends, without a failure, as survivors.
     """
     n_steps = n_steps or 3 * plant_of(plant).max_steps
     env = _nominal_env(plant, n_steps)
+    model = as_model(model, env)  # Once, so that it stays the same as the plant changes.
     plant = plant_of(env)
     params: dict[str, Any] = dict(plant.params)
     sampled = SampledPlant(plant)

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis.envelope import Margin
 from sb3_signrl.analysis.trajectories import Trajectories
+from sb3_signrl.trained.models import as_model
 from sb3_signrl.trained.pilot import predictor, statistics_held
 from signrl_envs import ContinuousCartPoleEnv, PlantEnv
 
@@ -101,6 +102,7 @@ def save_animation(
     """One episode as a GIF in real time, for up to 1,000 frames. The env's `render_mode` must be "rgb_array"."""
     if env.render_mode != "rgb_array":
         raise ValueError(f'`env` has render_mode={env.render_mode!r}. Make it with render_mode="rgb_array".')
+    model = as_model(model, env)
     pilot = predictor(model, env, vec_normalize)
     fps = env.metadata.get("render_fps", 30)
     stride = math.ceil(fps / 25)

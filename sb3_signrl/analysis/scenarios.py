@@ -54,7 +54,7 @@ def passes_scenarios(
 def evaluate(
     model: Any, env: gym.Env, n_episodes: int = 50, seed: int = 0, vec_normalize: VecNormalize | None = None
 ) -> dict[str, Any]:
-    """Play fresh episodes of any SB3 model, and `summarize` them."""
+    """Play fresh episodes of any controller that `record` takes, and `summarize` them."""
     return summarize(record(model, env, n_episodes, seed, vec_normalize), env)
 
 

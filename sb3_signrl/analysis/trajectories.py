@@ -1,4 +1,4 @@
-"""Records episodes of any SB3 model. On a plant they run through the kernel."""
+"""Records episodes of any controller. On a plant they run through the kernel."""
 
 import contextlib
 import itertools
@@ -15,6 +15,7 @@ from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Unsuitable, describe
 from sb3_signrl.trained.lowering import lower
+from sb3_signrl.trained.models import as_model
 from sb3_signrl.trained.pilot import Pilot, predictor, statistics_held
 from signrl_envs import PlantEnv, PlantError
 from signrl_envs.ranges import check_count
@@ -31,12 +32,15 @@ def record(
     """
     Play episodes with the seeds `seed`, `seed + 1` and so on.
 
+    :param model: An SB3 model; a `PID` or `ControlLaw` whose parameters are all numbers; a function of the
+        observation; or a class of such functions, which is made anew for each episode.
     :param env: Parts of the model's loop that it lacks are applied around the model, or refused by name.
     :param vec_normalize: The model's statistics, if they are neither in its file nor in its env.
     :param starts: A start state for each episode of a plant, in place of random ones.
     """
     check_count("n_episodes", n_episodes)
     check_count("seed", seed, lowest=0)
+    model = as_model(model, env)
     pilot = predictor(model, env, vec_normalize)
     seeds = seed + np.arange(n_episodes if starts is None else len(starts))
     if starts is None and isinstance(env, gym.Env):

@@ -19,6 +19,8 @@ _ACTING = ("forward", "predict", "_predict", "get_distribution", "_get_action_di
 
 def lower(model: Any) -> Lowered:
     """The deterministic policy of SIGNRL, A2C, PPO or ARS, without its loop."""
+    if model.policy is None:
+        raise NotLowerable("a Python function")
     if not isinstance(model.policy, ControllerPolicy):
         return _lower_other(model.policy)
     if part := model.policy.lower().controller.python_only:
