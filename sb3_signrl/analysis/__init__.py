@@ -1,7 +1,8 @@
-"""Measures of a trained controller. They work on any SB3 model. Figures are in `analysis.plots`."""
+"""Measures of a controller: an SB3 model, a fixed PID or law, or a function. Figures are in `analysis.plots`."""
 
 from sb3_signrl.analysis.closed_loop import ClosedLoop, check_closed_loop
 from sb3_signrl.analysis.envelope import Margin, survival_envelope
+from sb3_signrl.analysis.linear import LinearLoop, StateSpace
 from sb3_signrl.analysis.scenarios import (
     SCENARIOS,
     evaluate,
@@ -15,7 +16,9 @@ from sb3_signrl.analysis.trajectories import Trajectories, record
 __all__ = [
     "SCENARIOS",
     "ClosedLoop",
+    "LinearLoop",
     "Margin",
+    "StateSpace",
     "Trajectories",
     "check_closed_loop",
     "evaluate",

@@ -3,13 +3,15 @@
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_signrl.analysis.feedback import Feedback
+from sb3_signrl.analysis.linear import LinearLoop
 from sb3_signrl.analysis.linearisation import Linearisation, at_integral_limit, cyclic_states, equilibrium, linearise
 from sb3_signrl.analysis.lqr import lqr
 from sb3_signrl.analysis.sampled import SampledPlant
@@ -27,7 +29,9 @@ _RUN_AWAY = 1e9  # A run stops when it has grown by this factor, before the plan
 @dataclass(frozen=True)
 class ClosedLoop:
     """
-    The loop at one set-point. Gains are K in u - u0 = -K (z - z0), where z is the state and then any integrals.
+    The loop at one set-point.
+
+    Gains are K in u - u0 = -K (z - z0), where z is the state, then any integrals, then the controller's memory.
 
     :param verdict: "stable", "unstable", "limit cycle", "saturated", "failed" or "not settled".
         Poles and gains are given only for the first two; elsewhere they would mislead.
@@ -35,7 +39,9 @@ class ClosedLoop:
     :param poles: Of the sampled loop, largest first. Inside the unit circle is stable.
         Cyclic states and conserved quantities have none.
     :param lqr_gains: For the same plant and a quadratic cost, or None with the reason in `notes`.
+        They have no entries for the memory.
     :param too_coarse: Whether doubling the substeps changes the verdict or moves a pole by more than 0.01.
+    :param linear: The linear model, whatever the verdict, if an equilibrium was found inside all bounds.
     """
 
     set_point: np.ndarray
@@ -49,6 +55,7 @@ class ClosedLoop:
     lqr_gains: np.ndarray | None = None
     too_coarse: bool = False
     notes: tuple[str, ...] = ()
+    linear: LinearLoop | None = field(default=None, repr=False)
 
 
 def check_closed_loop(
@@ -62,7 +69,7 @@ def check_closed_loop(
     """
     Run the nominal plant, without noise or disturbance, then solve for its equilibrium and linearise there.
 
-    :param model: Any SB3 model with continuous actions.
+    :param model: Any controller that `record` takes, with continuous actions. A function may have no hidden state.
     :param plant: A plant, or its env with the wrappers that the model was trained behind.
     :param set_points: References to check, one result each. By default the middle of the plant's own.
     :param q: LQR's state weights. By default the curvature of the plant's cost, or the identity if it has none.
@@ -95,86 +102,97 @@ def check_closed_loop(
 
 
 def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoop:
-    delay = int(plant.plant.delay)  # type: ignore[arg-type]
-    states, actions, ended = _run(plant, control, delay)
+    loop = Feedback(plant, control)
+    states, actions, ended = _run(loop)
     tail = slice(-max(1, len(actions) // 10), None)
     swing = np.ptp(actions[tail], axis=0) / 2
-    cyclic = cyclic_states(plant, control, states[[0, len(states) // 100, -1]])
-    changes = plant.difference(states[1:], states[:-1]) * ~cyclic
+    cyclic = cyclic_states(loop, states[[0, len(states) // 100, -1]])
+    changes = loop.difference(states[1:], states[:-1]) * ~cyclic
     path = np.cumsum(np.vstack([np.zeros(len(cyclic)), changes]), axis=0)  # Unwrapped.
-    scale = np.maximum(np.ptp(path, axis=0), plant.scale(states[0], actions[0]))
+    scale = np.maximum(np.ptp(path, axis=0), loop.scales(states[0], actions[0])[0])
     end = states[-1] + path[tail].mean(axis=0) - path[-1]
 
     def result(verdict: str, z: np.ndarray, u: np.ndarray, notes: Sequence[str], **details: Any) -> ClosedLoop:
         state = z[: plant.n.states]
-        return ClosedLoop(plant.reference, verdict, state, u, plant.errors(z), swing, notes=tuple(notes), **details)
+        error = plant.errors(z[: loop.n])
+        return ClosedLoop(plant.reference, verdict, state, u, error, swing, notes=tuple(notes), **details)
 
-    def without_poles(verdict: str, *notes: str) -> ClosedLoop:
-        return result(verdict, end, actions[tail].mean(axis=0), notes)
+    def without_poles(verdict: str, *notes: str, linear: LinearLoop | None = None) -> ClosedLoop:
+        return result(verdict, end, actions[tail].mean(axis=0), notes, linear=linear)
 
     def with_poles(linear: Linearisation) -> ClosedLoop:
-        poles = linear.poles(delay)
+        poles = linear.model.poles()
         lqr_gains, notes = lqr(plant, linear, q, r)
-        if left_out := len(cyclic) - linear.basis.shape[1]:
+        if left_out := np.count_nonzero(~linear.constant) - linear.subspace.basis.shape[1]:
             notes.append(f"Left out: {left_out} pole(s) at 1, of states that the loop cannot see or move.")
         if linear.quantised:
             notes.append("A signal is quantised. Poles and gains use its mean slope, so they hold over many counts.")
         verdict = "stable" if abs(poles[0]) < 1 - 1e-9 else "unstable"
-        return result(verdict, linear.z, linear.u, notes, poles=poles, gains=linear.gains, lqr_gains=lqr_gains)
+        details = {"poles": poles, "gains": linear.gains, "lqr_gains": lqr_gains, "linear": linear.model}
+        return result(verdict, linear.z, linear.u, notes, **details)
 
     action_rests = (swing < _QUIET * plant.span).all()
     state_rests = (np.ptp(path[tail], axis=0) < _QUIET * scale).all()
     saturation = None
     if is_saturated(actions[tail], plant.low, plant.high).all(axis=0).any() and action_rests:
         saturation = "An action rests at its bound, so the loop is open there."
-    elif at_integral_limit(plant, end * ~cyclic):
+    elif at_integral_limit(loop, end * ~cyclic):
         saturation = "An integral rests at its limit, so an offset remains. Raise `integral_limits`."
 
     if action_rests and state_rests and not ended:
         if saturation:
             return without_poles("saturated", saturation)
-        if linear := equilibrium(plant, control, states[-1], cyclic):
+        if linear := equilibrium(loop, states[-1], cyclic):
             return with_poles(linear)
-        if not (linear := linearise(plant, control, states[-1], cyclic)):
+        if not (linear := linearise(loop, states[-1], cyclic)):
             return without_poles("not settled", "The loop rests, but jumps nearby, as at a quantiser. It has no poles.")
         # Within one count of a quantiser there is nothing to solve.
         return with_poles(linear) if linear.quantised else without_poles("not settled", "A state drifts slowly.")
 
-    guesses = (end, plant.centre, np.zeros(len(end)))
-    linear = next(filter(None, (equilibrium(plant, control, guess, cyclic) for guess in guesses)), None)
-    radius = abs(linear.poles(delay)[0]) if linear else np.nan
-    notes = [f"At the equilibrium {linear.z}, the largest pole has size {radius:.6g}."] if linear else []
+    guesses = [end, loop.started_at(plant.centre), loop.started_at(np.zeros(loop.n))]
+    unsaturated = np.flatnonzero(~is_saturated(actions[1:-1], plant.low, plant.high).any(axis=1)) + 1
+    if control.n_memory and len(unsaturated):  # Saturation stops a controller's integral, and Newton's method with it.
+        guesses.append(states[unsaturated[np.linalg.norm(changes[unsaturated] / scale, axis=1).argmin()]])
+    linear = next(filter(None, (equilibrium(loop, guess, cyclic) for guess in guesses)), None)
+    radius = abs(linear.model.poles()[0]) if linear else np.nan
+    notes = [f"At the equilibrium {linear.z[: loop.n]}, the largest pole has size {radius:.6g}."] if linear else []
+    model = linear.model if linear else None
     if ended:
-        return without_poles("failed", f"The episode ended after {len(actions)} steps.", *notes)
+        return without_poles("failed", f"The episode ended after {len(actions)} steps.", *notes, linear=model)
 
     quarter = max(1, len(path) // 4)
     if linear and radius < 1:
-        distance = np.linalg.norm(plant.difference(states, linear.z) @ linear.coordinates.T, axis=1)
+        distance = np.linalg.norm(loop.difference(states, linear.z) @ linear.subspace.coordinates.T, axis=1)
         # A slow loop closes in about as fast as its slowest pole says.
         if distance[-quarter:].max() < distance[-2 * quarter : -quarter].max() * max(0.5, radius ** (quarter / 2)):
             return with_poles(linear)
     if _is_cycle(np.hstack([path / scale, actions / plant.span])[-2 * quarter :]):
-        return without_poles("limit cycle", *notes)
+        return without_poles("limit cycle", *notes, linear=model)
     if linear and radius >= 1:
         return with_poles(linear)
-    return without_poles("saturated", saturation, *notes) if saturation else without_poles("not settled", *notes)
+    if saturation:
+        return without_poles("saturated", saturation, *notes, linear=model)
+    return without_poles("not settled", *notes, linear=model)
 
 
-def _run(plant: SampledPlant, control: Control, delay: int) -> tuple[np.ndarray, np.ndarray, bool]:
+def _run(loop: Feedback) -> tuple[np.ndarray, np.ndarray, bool]:
     """The states and actions of ten episodes' worth of steps, and whether the episode ended."""
-    z = plant.start
+    plant = loop.plant
+    delay = int(plant.plant.delay)  # type: ignore[arg-type]
+    z = loop.start
     in_transit = deque([plant.plant.initial_action_range.mean(axis=0)] * delay)
-    far = _RUN_AWAY * (np.abs(z) + plant.scale(z, control(plant.observe(z)))).max()
+    far = _RUN_AWAY * (np.abs(z) + loop.scales(z, loop.act(z)[0])[0]).max()
     states: list[np.ndarray] = []
     actions = []
     while len(states) < max(10 * plant.plant.max_steps, 1000) and np.abs(z).max() < far:
         states.append(z)
-        actions.append(control(plant.observe(z)))
-        in_transit.append(actions[-1])
-        following = plant.play(z, in_transit.popleft())
+        action, memory = loop.act(z)
+        actions.append(action)
+        in_transit.append(action)
+        following = plant.play(z[: loop.n], in_transit.popleft())
         if following is None:
             return np.array(states), np.array(actions), True
-        z = following
+        z = np.append(following, memory)
     return np.array(states), np.array(actions), False
 
 

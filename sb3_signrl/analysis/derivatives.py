@@ -37,7 +37,9 @@ def _slopes(line: Line) -> tuple[np.ndarray, bool]:
         left, drop = _edge(line, i, -1e3)
         right, rise = _edge(line, i, 1e3)
         # A dead zone or a hard stop ends without a jump, and rounding makes only tiny ones.
-        if min(abs(drop), abs(rise)) > 1e-10 * abs(centre[i]) + 1e-6 * abs(line(2 * right - left)[i] - centre[i]):
+        rounding = 1e-10 * abs(centre[i]) + 1e-6 * abs(line(2 * right - left)[i] - centre[i])
+        is_staircase = (drop < 0) != (rise < 0)
+        if is_staircase and min(abs(drop), abs(rise)) > rounding:
             slopes[i] = (rise - drop) / (2 * (right - left))
             quantised = True
     return slopes, quantised

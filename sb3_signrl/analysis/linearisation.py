@@ -1,14 +1,26 @@
 """The loop's equilibrium, and its linear model there."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from sb3_signrl.analysis.derivatives import coarse_jacobian, jacobian
-from sb3_signrl.analysis.sampled import SampledPlant
-from sb3_signrl.analysis.wrappers import Control
+from sb3_signrl.analysis.feedback import Feedback
+from sb3_signrl.analysis.linear import LinearLoop, StateSpace
 from signrl_envs.simulation.integrals import is_saturated
+
+
+class Subspace(NamedTuple):
+    """The deviations that bear on stability: not cyclic, not constant, and changing nothing conserved."""
+
+    basis: np.ndarray  # Its columns span them.
+    coordinates: np.ndarray  # Takes a deviation to that basis.
+
+    def system(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, dt: float) -> StateSpace:
+        d = np.zeros((len(c), b.shape[1]))
+        return StateSpace(self.coordinates @ a @ self.basis, self.coordinates @ b, c @ self.basis, d, dt)
 
 
 @dataclass(frozen=True)
@@ -17,8 +29,8 @@ class Linearisation:
     The deviations from (z, u) follow dz' = a dz + b du, with du = -gains dz.
 
     :param cyclic: The entries of z on which nothing depends.
-    :param basis: Its columns span the deviations that bear on stability: not cyclic, and changing nothing conserved.
-    :param coordinates: Takes a deviation to that basis.
+    :param constant: The entries of z that depend on nothing, such as a controller's flag.
+    :param plant_subspace: That of the plant's entries alone.
     """
 
     z: np.ndarray
@@ -28,104 +40,147 @@ class Linearisation:
     gains: np.ndarray
     scale: np.ndarray
     cyclic: np.ndarray
-    basis: np.ndarray
-    coordinates: np.ndarray
+    constant: np.ndarray
+    subspace: Subspace
+    plant_subspace: Subspace
+    model: LinearLoop
     quantised: bool
 
-    def reduced(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """a, b and the gains, in the basis."""
-        return self.coordinates @ self.a @ self.basis, self.coordinates @ self.b, self.gains @ self.basis
 
-    def poles(self, delay: int) -> np.ndarray:
-        """Largest first. The commands in transit are further states, oldest first."""
-        a, b, gains = self.reduced()
-        n, m = b.shape
-        if delay:
-            loop = np.eye(n + delay * m, k=m)
-            loop[:n] = np.hstack([a, b, np.zeros((n, (delay - 1) * m))])
-            loop[-m:, :n] = -gains
-        else:
-            loop = a - b @ gains
-        poles = np.linalg.eigvals(loop).astype(complex)
-        return poles[np.argsort(-np.abs(poles))]
-
-
-def cyclic_states(plant: SampledPlant, control: Control, points: np.ndarray) -> np.ndarray:
+def cyclic_states(loop: Feedback, points: np.ndarray) -> np.ndarray:
     """The entries of z on which no action, error, cost or other state depends, such as a rotor's angle."""
+    plant = loop.plant
 
     def effects(z: np.ndarray, u: np.ndarray) -> np.ndarray:
-        change = plant.difference(plant.step(z, u), z)
-        return np.concatenate([change, control(plant.observe(z)), plant.errors(z), [plant.cost(z, u)]])
+        x = z[: loop.n]
+        return np.concatenate([loop.change(z, u), loop.act(z)[0], plant.errors(x), [plant.cost(x, u)]])
 
+    periods = np.append(plant.periods, np.zeros(loop.control.n_memory))
     cyclic = np.ones(points.shape[1], bool)
     for z in points:
-        u = control(plant.observe(z))
+        u = loop.act(z)[0]
         usual = effects(z, u)
         for i in np.flatnonzero(cyclic):
-            for shift in np.array([0.37, -1.9]) * (plant.periods[i] or 1 + abs(z[i])):
+            is_integral = plant.n.states <= i < loop.n
+            for shift in np.array([0.37, -1.9]) * (periods[i] or 1 + abs(z[i])):
                 axis = np.eye(len(z))[i]
                 rounding = 1e-12 * np.abs(usual)
-                rounding[i] += 1e-10 * abs(shift) if i < plant.n.states else np.inf  # An integral stops at its limit.
+                rounding[i] += np.inf if is_integral else 1e-10 * abs(shift)  # An integral stops at its limit.
                 cyclic[i] &= (np.abs(effects(z + shift * axis, u) - usual) <= rounding).all()
     return cyclic & ~cyclic.all()
 
 
-def linearise(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
+def linearise(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
     """None where the loop has no slope."""
-    n = len(z)
-    u = control(plant.observe(z))
-    scale = plant.scale(z, u)
-    following = plant.step(z, u)
+    plant = loop.plant
+    n = loop.n
+    dt = plant.plant.sample_time
+    x = z[:n]
+    u = loop.act(z)[0]
+    scale, y_scale = loop.scales(z, u)
+    following = plant.step(x, u)
 
     def step(point: np.ndarray) -> np.ndarray:
         # Unwrapped, and at its own size, which tells `jacobian` how much rounding to expect.
         return following + plant.difference(plant.step(point[:n], point[n:]), following)
 
-    ab, plant_quantised = jacobian(step, np.append(z, u), np.append(scale, plant.span / 2))
-    c, sensor_quantised = jacobian(plant.observe, z, scale)
-    gains = -coarse_jacobian(control, plant.observe(z), 1e-3 * plant.span) @ c
-    if not (np.isfinite(ab).all() and np.isfinite(gains).all()):
+    ab, plant_quantised = jacobian(step, np.append(x, u), np.append(scale[:n], plant.span / 2))
+    plant_a, plant_b = np.hsplit(ab, [n])
+    plant_c, sensor_quantised = jacobian(plant.observe, x, scale[:n])
+    law, law_quantised = _controller(loop, z, np.append(y_scale, scale[n:]))
+
+    a = np.block([[plant_a, np.zeros((n, len(law.a)))], [law.b @ plant_c, law.a]])
+    b = np.vstack([plant_b, np.zeros((len(law.a), len(u)))])
+    gains = -np.hstack([law.d @ plant_c, law.c])
+    if not all(np.isfinite(matrix).all() for matrix in (a, b, gains)):
         return None
     cyclic = cyclic & ~gains.any(axis=0)  # Saturation may have hidden a gain.
+    constant = np.append(np.zeros(n, bool), ~np.hstack([law.a, law.b]).any(axis=1))
+    kept = ~cyclic & ~constant
+    subspace = _subspace(a, b * plant.span / 10, scale, kept)
+    plant_subspace = _subspace(plant_a, plant_b * plant.span / 10, scale[:n], kept[:n])
+    law_subspace = _subspace(law.a, law.b * y_scale, scale[n:], kept[n:])
+    delay = int(plant.plant.delay)  # type: ignore[arg-type]
+    model = LinearLoop(
+        plant=plant_subspace.system(plant_a, plant_b, plant_c, dt),
+        controller=law_subspace.system(law.a, law.b, law.c, dt)._replace(d=law.d),
+        delay=delay,
+        open_loop=subspace.system(a, b, gains, dt).delayed(delay),
+    )
+    quantised = plant_quantised or sensor_quantised or law_quantised
+    return Linearisation(z, u, a, b, gains, scale, cyclic, constant, subspace, plant_subspace, model, quantised)
 
-    # A conserved quantity w·z has w (a - I) = 0 and w b = 0.
-    change = (ab - np.eye(*ab.shape)) * np.append(scale, plant.span / 10) / scale[:, None]
-    directions, sizes, _ = scipy.linalg.svd(change[~cyclic], full_matrices=False)
-    moving = np.eye(n)[:, ~cyclic]
-    if 0 < (sizes > 1e-8).sum() < len(sizes):
-        moving = moving @ directions[:, sizes > 1e-8]
-    basis = scale[:, None] * moving
-    quantised = plant_quantised or sensor_quantised
-    return Linearisation(z, u, ab[:, :n], ab[:, n:], gains, scale, cyclic, basis, moving.T / scale, quantised)
+
+def _controller(loop: Feedback, z: np.ndarray, scale: np.ndarray) -> tuple[StateSpace, bool]:
+    """
+    The controller with all of its memory, and whether it holds a quantiser.
+
+    :param scale: Of the observation, and then of the memory.
+    """
+    plant = loop.plant
+    y = plant.observe(z[: loop.n])
+    memory = z[loop.n :]
+    point = np.append(y, memory)
+
+    def act(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return loop.control.act(point[: len(y)], point[len(y) :])
+
+    quantised = False
+    if loop.control.is_float64:
+        slopes, quantised = jacobian(lambda point: np.concatenate(act(point)), point, scale)
+    else:
+        slopes = coarse_jacobian(lambda point: act(point)[0], point, 1e-3 * plant.span)
+        if len(memory):
+            # A network's filter is linear, so long steps are exact. Slow poles need that precision.
+            change = 0.1 * (1 + np.abs(memory))
+            slopes = np.vstack([slopes, coarse_jacobian(lambda point: act(point)[1], point, change)])
+    of_action, of_memory = np.vsplit(slopes, [len(plant.span)])
+    d, c = np.hsplit(of_action, [len(y)])
+    b, a = np.hsplit(of_memory, [len(y)])
+    return StateSpace(a, b, c, d, plant.plant.sample_time), quantised
 
 
-def equilibrium(plant: SampledPlant, control: Control, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
+def _subspace(a: np.ndarray, pushes: np.ndarray, scale: np.ndarray, kept: np.ndarray) -> Subspace:
+    """:param pushes: The matrix b, for inputs of their usual size."""
+    moving = np.eye(len(a))[:, kept]
+    if kept.any():
+        # A conserved quantity w·z has w (a - I) = 0 and w b = 0.
+        change = np.hstack([((a - np.eye(len(a))) * scale)[:, kept], pushes]) / scale[:, None]
+        directions, sizes, _ = scipy.linalg.svd(change[kept], full_matrices=False)
+        if 0 < (sizes > 1e-8).sum() < len(sizes):
+            moving = moving @ directions[:, sizes > 1e-8]
+    return Subspace(scale[:, None] * moving, moving.T / scale)
+
+
+def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:
     """Newton's method from z, which keeps conserved quantities as they are. None unless it ends inside all bounds."""
+    plant = loop.plant
 
     def drift(point: np.ndarray) -> np.ndarray:
-        return plant.difference(plant.step(point, control(plant.observe(point))), point) * ~cyclic
+        return loop.change(point) * ~cyclic
 
     for _ in range(20):
-        linear = linearise(plant, control, z, cyclic)
+        linear = linearise(loop, z, cyclic)
         if linear is None:
             return None
         cyclic = linear.cyclic
-        slope = (linear.a - linear.b @ linear.gains - np.eye(len(z))) @ linear.basis
+        basis = linear.subspace.basis
+        slope = (linear.a - linear.b @ linear.gains - np.eye(len(z))) @ basis
         slope = slope * (~cyclic / linear.scale)[:, None]
         residual = drift(z) / linear.scale
         newton = -scipy.linalg.pinv(slope, atol=1e-8) @ residual
         for damping in 0.5 ** np.arange(12):
-            trial = z + damping * linear.basis @ newton
+            trial = z + damping * basis @ newton
             if np.linalg.norm(drift(trial) / linear.scale) < np.linalg.norm(residual) and np.abs(newton).max() > 1e-6:
                 z = trial
                 break
         else:
             # A policy's float32 leaves a residual, but none that a small step could not explain.
             solved = np.abs(newton).max() < 1e-2 and np.abs(slope @ newton + residual).max() < 1e-7
-            bounded = is_saturated(linear.u, plant.low, plant.high).any() or at_integral_limit(plant, z * ~cyclic)
+            bounded = is_saturated(linear.u, plant.low, plant.high).any() or at_integral_limit(loop, z * ~cyclic)
             return linear if solved and not bounded else None
     return None
 
 
-def at_integral_limit(plant: SampledPlant, z: np.ndarray) -> bool:
-    return bool((np.abs(z[plant.n.states :]) >= 0.999 * plant.integral_limits).any())
+def at_integral_limit(loop: Feedback, z: np.ndarray) -> bool:
+    return bool((np.abs(z[loop.plant.n.states : loop.n]) >= 0.999 * loop.plant.integral_limits).any())

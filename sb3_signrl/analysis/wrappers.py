@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -10,14 +10,24 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import rollout
+from sb3_signrl.controllers.policy import ControllerPolicy
 from sb3_signrl.loop import parts
 from sb3_signrl.loop.layers import Role, normalizers, walk
 from sb3_signrl.loop.statistics import set_moments
 from sb3_signrl.trained.loops import loop_of
-from sb3_signrl.trained.pilot import predictor
+from sb3_signrl.trained.models import FunctionModel, as_model
+from sb3_signrl.trained.pilot import Pilot, predictor
 from signrl_envs import Plant, PlantEnv
 
-type Control = Callable[[np.ndarray], np.ndarray]
+type Law = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+_ROUNDING = 4 * np.finfo(float).eps
+
+
+class Control(NamedTuple):
+    act: Law  # From the observation and the memory to the action and the next memory.
+    n_memory: int  # The memory is zeros at the start.
+    is_float64: bool
 
 
 def plant_of(source: Plant | gym.Env) -> Plant:
@@ -40,33 +50,91 @@ def frozen_copy(env: gym.Env) -> gym.Env:
 def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize | None = None) -> Control:
     """The plant's action as a function of the plant's observation, through the env's wrappers and the model's loop."""
     env = source.make() if isinstance(source, Plant) else frozen_copy(source)
+    model = as_model(model, env)
     for wrapper, trained in zip(normalizers(env), loop_of(model, vec_normalize).statistics, strict=False):
         set_moments(wrapper, trained.moments)
     pilot = predictor(model, env, vec_normalize)
     for part in pilot.parts:
         if isinstance(part, parts.Stack | parts.Repeat):
             raise _cannot_follow(part.name)
-    stages: list[Callable[[Any], Any]] = [pilot]
+    before: list[Callable[[Any], Any]] = []
+    after: list[Callable[[Any], Any]] = []
     for layer in walk(env):
         wrapper = layer.wrapper
         if layer.role is not Role.PART:
             continue
         inside = wrapper.env.observation_space
         if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(wrapper.observation, inside):
-            stages.insert(0, wrapper.observation)
+            before.insert(0, wrapper.observation)
         elif _steps_as(wrapper, gym.ActionWrapper) and _is_static(wrapper.action, wrapper.action_space):
-            stages.append(wrapper.action)
+            after.append(wrapper.action)
         elif layer.name in [part.name for part in rollout.describe(DummyVecEnv([lambda: env]), trial=True).parts]:
             raise _cannot_follow(layer.name)
 
-    def control(signal: np.ndarray) -> np.ndarray:
-        for stage in stages:
-            signal = stage(signal)
-        if pilot.state is not None:
-            raise _cannot_follow(type(model.policy).__name__)
-        return np.asarray(signal, dtype=float).ravel()
+    inner = _function_control(model) if isinstance(model, FunctionModel) else _policy_control(pilot)
 
-    return control
+    def act(signal: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        for stage in before:
+            signal = stage(signal)
+        signal, memory = inner.act(signal, memory)
+        for stage in after:
+            signal = stage(signal)
+        return np.asarray(signal, dtype=float).ravel(), memory
+
+    return Control(act, inner.n_memory, inner.is_float64 and not (before or after))
+
+
+def _policy_control(pilot: Pilot) -> Control:
+    policy = pilot.model.policy
+    n_memory = 0
+    if isinstance(policy, ControllerPolicy):
+        controller, parameters = policy.lower()
+        n_memory = controller.n_memory
+
+        def act_exactly(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """`predict` would round the action to float32."""
+            following = memory.copy()
+            action = controller.act(parameters, np.reshape(observation, (1, -1)), following[None])[0][0]
+            # What is lost in the rounding of the other entries, such as a PID's carry, is no state.
+            following[np.abs(following) < _ROUNDING * np.abs([memory, following]).max(initial=0.0)] = 0.0
+            return action, following
+
+        if controller.is_tuned and not pilot.parts:
+            return Control(act_exactly, n_memory, is_float64=True)
+
+    def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pilot.state = (memory[None],) if n_memory else None
+        action = pilot(observation)
+        if pilot.state is None:
+            return action, memory
+        if not n_memory:
+            raise _cannot_follow(type(policy).__name__)
+        return action, pilot.state[0][0]
+
+    return Control(act, n_memory, is_float64=False)
+
+
+def _function_control(model: FunctionModel) -> Control:
+    """A memory that the check cannot set would give wrong poles, so every answer is asked for twice."""
+    space: Any = model.observation_space
+    first, function = model.predict(np.clip(np.full(space.shape, 0.1), space.low, space.high))
+    hidden_state = ValueError(
+        f"`model` is {model.name}, whose action does not follow from the observation alone, so its poles would be "
+        "wrong. Write it as a ControlLaw with `n_memory`, or use `survival_envelope`."
+    )
+
+    def answer(observation: np.ndarray) -> np.ndarray:
+        return model.predict(observation.copy(), function)[0]
+
+    def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        action = answer(observation)
+        if not np.array_equal(action, answer(observation), equal_nan=True):
+            raise hidden_state
+        return action, memory
+
+    if not _is_static(answer, space):
+        raise hidden_state
+    return Control(act, 0, is_float64=first.dtype == float)
 
 
 def _cannot_follow(name: str) -> ValueError:

@@ -1,0 +1,52 @@
+"""A loop near its equilibrium, as sampled state-space systems."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class StateSpace(NamedTuple):
+    """x' = a x + b u and y = c x + d u. `control.ss(*system)` is the same in python-control."""
+
+    a: np.ndarray
+    b: np.ndarray
+    c: np.ndarray
+    d: np.ndarray
+    dt: float
+
+    def delayed(self, n_samples: int) -> StateSpace:
+        """With a delay at its inputs. The inputs in transit are further states, oldest first."""
+        if not n_samples:
+            return self
+        n, m = self.b.shape
+        size = n + n_samples * m
+        between = (n_samples - 1) * m
+        a = np.eye(size, k=m)
+        a[:n] = np.hstack([self.a, self.b, np.zeros((n, between))])
+        b = np.eye(size, m, k=m - size)
+        c = np.hstack([self.c, self.d, np.zeros((len(self.c), between))])
+        return StateSpace(a, b, c, np.zeros_like(self.d), self.dt)
+
+
+@dataclass(frozen=True)
+class LinearLoop:
+    """
+    Inputs and outputs are deviations from the equilibrium, in the plant's units. States are in a basis of their own.
+
+    :param plant: From the actions that arrive to the observation, without the delay.
+    :param controller: From the observation to the actions, with its own sign: the feedback is positive.
+    :param delay: The samples that an action takes to arrive.
+    :param open_loop: -controller * plant * delay, which is the loop cut at the plant's inputs, for negative feedback.
+    """
+
+    plant: StateSpace
+    controller: StateSpace
+    delay: int
+    open_loop: StateSpace
+
+    def poles(self) -> np.ndarray:
+        """Of the closed loop, largest first."""
+        loop = self.open_loop
+        poles = np.linalg.eigvals(loop.a - loop.b @ loop.c).astype(complex)
+        return poles[np.argsort(-np.abs(poles))]
