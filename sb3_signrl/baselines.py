@@ -16,6 +16,13 @@ from sb3_signrl.search.settings import PAPER_HYPERPARAMS
 from sb3_signrl.signrl import SIGNRL
 
 ALGORITHMS = ("signrl", "paper", "a2c", "ars")
+POLICIES = {
+    "signrl": ("mlp", "linear", "recurrent", "pid"),
+    "paper": ("mlp", "linear"),
+    "a2c": ("mlp",),
+    "ars": ("mlp", "linear"),
+}
+"""The kinds of policy that each algorithm has."""
 
 
 def paper_a2c_hyperparams(units: int = 256, learning_rate: float = 3e-4) -> dict[str, Any]:

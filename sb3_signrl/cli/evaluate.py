@@ -44,6 +44,8 @@ def evaluate(
         path.parent.mkdir(parents=True, exist_ok=True)
     reports, trajectories, last_env = play(saved, episodes, seed)
     result: dict[str, Any] = {"env": saved.env, "scenarios": reports}
+    if tuned := getattr(saved.model, "tuned", None):
+        result["tuned"] = tuned
     if plot:
         plots.plot_trajectories(trajectories, last_env).savefig(plot)
     if animation:
@@ -52,7 +54,9 @@ def evaluate(
     if check or set_points:
         points = [values.literal(point) for point in set_points] if set_points else None
         loops = analysis.check_closed_loop(saved.model, saved.make_env(), points, vec_normalize=normalizer)
-        result["closed_loop"] = [{key: _listed(value) for key, value in vars(loop).items()} for loop in loops]
+        result["closed_loop"] = [
+            {key: _listed(value) for key, value in vars(loop).items() if key != "linear"} for loop in loops
+        ]
     if envelope or envelope_plot:
         margins = analysis.survival_envelope(saved.model, saved.make_env(), seed=seed, vec_normalize=normalizer)
         result["envelope"] = [margin._asdict() for margin in margins]
@@ -94,7 +98,13 @@ def show_reports(env: str, reports: dict[str, Any]) -> None:
     common.show(env, columns)
 
 
+def show_tuned(tuned: dict[str, Any] | None) -> None:
+    if tuned:
+        common.show("Tuned parameters", {"value": tuned})
+
+
 def _show(result: dict[str, Any]) -> None:
+    show_tuned(result.get("tuned"))
     show_reports(result["env"], result["scenarios"])
     for loop in result.get("closed_loop", ()):
         hidden = ("verdict", "notes", "too_coarse")

@@ -11,6 +11,7 @@ from sb3_signrl.cli import common, evaluate, values
 from sb3_signrl.experiments import FRESH_SEED
 
 _DEFAULT_STEPS = "for SIGNRL on a compiled plant, until it stops improving; otherwise 3e6"
+_DEFAULT_POLICY = "for signrl on a plant that needs a memory, recurrent; otherwise mlp"
 
 
 def train(
@@ -18,6 +19,7 @@ def train(
     algo: Annotated[
         str | None, Option(help="signrl, paper (SIGNRL as published), a2c or ars.", show_default="signrl")
     ] = None,
+    policy: Annotated[str | None, Option(help="mlp, linear, recurrent or pid.", show_default=_DEFAULT_POLICY)] = None,
     steps: Annotated[
         int | None, Option(parser=values.count, metavar="N", help="Env steps in all.", show_default=_DEFAULT_STEPS)
     ] = None,
@@ -28,7 +30,7 @@ def train(
         Path | None, Option(help="The model is saved as OUT/model.zip.", show_default="a new folder in runs/")
     ] = None,
     hyperparams: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter. Repeatable.")
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter or a PID's gain. Repeatable.")
     ] = None,
     env_kwargs: common.EnvKwargs = None,
     checkpoint_every: Annotated[
@@ -45,6 +47,7 @@ def train(
     options = {
         "env": env and envs.absolute(env),
         "algo": algo,
+        "policy": policy,
         "steps": steps,
         "seed": seed,
         "n_envs": n_envs,
@@ -73,5 +76,6 @@ def train(
     if reason := getattr(model, "stop_reason", ""):  # Only SIGNRL gives one.
         print(f"Training ended because {reason}.")
     print()
+    evaluate.show_tuned(getattr(model, "tuned", None))
     saved_run = saved.Saved(model, None, run.env, run.env_kwargs)
     evaluate.show_reports(run.env, evaluate.play(saved_run, None, FRESH_SEED)[0])

@@ -11,10 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_signrl import baselines
 from sb3_signrl.checks import check_choice
+from sb3_signrl.controllers import pid
+from sb3_signrl.controllers.structured import PID
 from sb3_signrl.experiments import envs
 from signrl_envs.ranges import check_count
 
 BASELINE_STEPS = 3_000_000
+_POLICY_NAMES = {"linear": "LinearPolicy", "recurrent": "RecurrentPolicy"}  # Each algorithm has its own MLP.
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,11 @@ class Run:
     tensorboard: bool = False
     normalize: bool = True  # Whether a baseline gets its VecNormalize.
     id: str | None = None  # Its models carry this. Runs of earlier releases have none.
+    policy: str | None = None  # None is the `policy` among the hyperparameters, or else "mlp".
 
     def __post_init__(self) -> None:
         check_choice("algo", self.algo, baselines.ALGORITHMS)
+        self._check_policy()
         if self.steps is not None:
             check_count("steps", self.steps)
         elif self.algo in ("a2c", "ars"):  # They cannot tell when to stop.
@@ -41,6 +46,24 @@ class Run:
         check_count("seed", self.seed, lowest=0)
         if self.checkpoint_every is not None:
             check_count("checkpoint_every", self.checkpoint_every)
+
+    def _check_policy(self) -> None:
+        if self.policy is None:
+            return
+        check_choice("policy", self.policy, baselines.POLICIES["signrl"])
+        if self.policy not in (own := baselines.POLICIES[self.algo]):
+            raise ValueError(
+                f"`policy` is {self.policy!r}, which {self.algo} lacks. Choose {' or '.join(own)}, or --algo signrl."
+            )
+        if "policy" in self.hyperparams:
+            raise ValueError(
+                f"`policy` is both {self.policy!r} and {self.hyperparams['policy']!r}. "
+                "Leave out --policy or --set policy."
+            )
+
+    @property
+    def policy_in_use(self) -> str:
+        return self.policy or self.hyperparams.get("policy", "mlp")
 
     @classmethod
     def read(cls, folder: Path) -> Run:
@@ -54,11 +77,11 @@ class Run:
 
     def continued(self, **changes: Any) -> Run:
         """This run with a new budget or new workers. What it is learning cannot change."""
-        fixed = {"algo", "seed", "hyperparams", "env_kwargs"}
+        fixed = {"algo", "policy", "seed", "hyperparams", "env_kwargs"}
         if not envs.is_same(changes.get("env", self.env), self.env):
             fixed.add("env")
         for name in changes.keys() & fixed:
-            own = getattr(self, name)
+            own = self.policy_in_use if name == "policy" else getattr(self, name)
             if json.loads(json.dumps(changes[name])) != own:
                 raise ValueError(f"`{name}` is {changes[name]!r}, but the run has {own!r}. Leave it out to resume.")
         return dataclasses.replace(self, **changes)
@@ -84,8 +107,12 @@ class Run:
         return envs.make_vec_env(self.env, self.env_kwargs, n_envs, self.vec_env)
 
     def make_model(self, venv: VecEnv) -> Any:
-        """`net_arch` and `activation_fn` (by its name in torch.nn) may stand among the hyperparameters."""
+        """The hyperparameters may hold `net_arch`, `activation_fn` (by its name in torch.nn) and PID's arguments."""
         hyperparams = dict(self.hyperparams)
+        if self.policy == "pid":
+            hyperparams["policy"] = PID(**{name: hyperparams.pop(name) for name in pid.NAMES if name in hyperparams})
+        elif self.policy in _POLICY_NAMES:
+            hyperparams["policy"] = _POLICY_NAMES[self.policy]
         policy_kwargs = dict(hyperparams.pop("policy_kwargs", {}))
         policy_kwargs |= {key: hyperparams.pop(key) for key in ("net_arch", "activation_fn") if key in hyperparams}
         if isinstance(name := policy_kwargs.get("activation_fn"), str):

@@ -6,6 +6,8 @@ import io
 import json
 import pickle
 import uuid
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from sb3_signrl.loop.record import Loop
 from sb3_signrl.rollout.subproc import watching_workers
 from sb3_signrl.signrl import SIGNRL
 from sb3_signrl.trained.loops import loop_of
+from sb3_signrl.training.choosing import need_of_memory
 
 SAVED = "The model was saved as it stood."
 
@@ -35,16 +38,23 @@ def train(
     overwrite: bool = False,
     progress_bar: bool = False,
     trusted: bool = False,
+    announce: Callable[[str], None] = print,
 ) -> Any:
-    """Train to `run.steps` in all, if it is set. However training ends, Ctrl-C included, what was learnt is saved."""
+    """
+    Train to `run.steps` in all, if it is set. However training ends, Ctrl-C included, what was learnt is saved.
+
+    :param announce: Is told if the run gets a policy with memory, and why.
+    """
     if resume:
         envs.check_not_moved(run.env, "Give its new path before --resume.")
     else:
         run = dataclasses.replace(run, id=uuid.uuid4().hex)
     interrupts = Interrupts()
     with interrupts.handled(), contextlib.closing(run.make_vec_env()) as venv, watching_workers(venv):
+        if not resume:
+            run = _with_policy(run, venv, announce)
         file = _furthest(run, path) if resume else None
-        model = _resumed(run, file, venv, trusted) if file else run.make_model(venv)
+        model = _resumed(run, file, venv, trusted) if file else _new_model(run, venv)
         model.tensorboard_log = str(path / "tensorboard") if run.tensorboard else None
         settings = json.dumps(dataclasses.asdict(run), indent=2).encode()
         inner = rollout.describe(venv)
@@ -73,6 +83,28 @@ def train(
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(SAVED)
             raise
+    return model
+
+
+def _with_policy(run: Run, venv: VecEnv, announce: Callable[[str], None]) -> Run:
+    """The run with its policy settled. Only SIGNRL chooses one."""
+    if run.algo != "signrl" or run.policy or "policy" in run.hyperparams:
+        return run
+    reason = need_of_memory(venv)
+    if reason:
+        announce(f"Using the recurrent policy, as this plant may need a memory: {reason}. --policy chooses another.")
+    return dataclasses.replace(run, policy="recurrent" if reason else "mlp")
+
+
+def _new_model(run: Run, venv: VecEnv) -> Any:
+    """SIGNRL's warning of a policy without memory gets the command's own remedy."""
+    with warnings.catch_warnings(record=True) as caught:
+        model = run.make_model(venv)
+    options = "--policy recurrent, or --policy pid"
+    remedy = f"Try {options}." if run.algo == "signrl" else f"Try --algo signrl with {options}."
+    for warning in caught:
+        message = str(warning.message).replace('Try "RecurrentPolicy", or PID().', remedy)
+        warnings.warn_explicit(message, warning.category, warning.filename, warning.lineno)
     return model
 
 
