@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import warnings
 import zipfile
@@ -32,6 +33,8 @@ from sb3_signrl.training.imitation import Teacher, imitate
 from sb3_signrl.training.resuming import adapt_to
 from sb3_signrl.training.session import Session, start_counters, write_logs
 from signrl_envs.ranges import check_count
+
+_CURVE_GROWTH = 1.25
 
 
 class SIGNRL(BaseAlgorithm):
@@ -146,6 +149,7 @@ class SIGNRL(BaseAlgorithm):
         self._access: rollout.Access | None = None
         self.backend_used: str | None = None
         self.stop_reason: str | None = None
+        self.learning_curve: list[list[float]] = []  # Steps, and the champion's median return in its latest match.
         self._session: Session | None = None
         if _init_setup_model:
             self._setup_model()
@@ -286,6 +290,9 @@ class SIGNRL(BaseAlgorithm):
         except KeyboardInterrupt:
             self._publish()  # A policy half written would later pass for one that the user had set.
             raise
+        level = state.main.record.level
+        if level > -math.inf and (not self.learning_curve or state.steps >= _CURVE_GROWTH * self.learning_curve[-1][0]):
+            self.learning_curve.append([state.steps, level])
 
     def _publish(self) -> None:
         self.policy.lower().parameters.put(0, self.search_state.champion)

@@ -10,7 +10,8 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_signrl import SIGNRL
+from benchmarks.plants import oven
+from sb3_signrl import PID, SIGNRL, ControlLaw, Uniform
 from sb3_signrl.rollout.base import Rules
 from tests.helpers import ROOT, Faulty, Target, import_or_skip, weights
 
@@ -124,3 +125,16 @@ def test_an_actor_replaced_between_calls_is_prepared_again():
         before = workers.call_all("run", *episode)
         venv.replace_actor(0)
         assert repr(workers.call_all("run", *episode)) == repr(before)
+
+
+def test_controllers_with_memory_train_in_actors():
+    law = ControlLaw(lambda y, m, p: (p.gain * (y[1] - m[0]), (y[1] / 2,)), {"gain": Uniform(0, 2)}, n_memory=1)
+    with contextlib.closing(RayVecEnv([oven.make_env])) as actors:
+        for policy in ("RecurrentPolicy", PID(), law):
+            found = [
+                weights(
+                    SIGNRL(policy, env, seed=0, backend="episodes", n_particles=4, horizon=50).learn(max_generations=2)
+                )
+                for env in (actors, oven.make_env())
+            ]
+            np.testing.assert_array_equal(*found)
