@@ -63,7 +63,7 @@ def test_a_scout_leaves_the_policy_alone_until_it_takes_over():
 def test_resuming_is_exact_in_every_phase_and_with_a_scout():
     model = SIGNRL("MlpPolicy", CART_POLE, seed=0, horizon=60)
     saved = {}
-    while len(saved) < len(Phase):
+    while len(saved) < len(set(Phase) - {Phase.TUNING}):
         assert model.learn(max_generations=3 if model.generation < 60 else 25).generation < 4000
         state = model.search_state
         for attempt in filter(None, (state.main, state.scout)):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_signrl.controllers.base import Parameters
+from signrl_envs.compiling.jit import jit
 
 GROWTH = 0.07  # A match is due when the steps have grown by this share...
 COST = 0.05  # ...and each player gets this share of the new steps.
@@ -59,15 +60,11 @@ class Record(NamedTuple):
 
     def is_beaten(self, scores: np.ndarray, best_scores: np.ndarray) -> bool:
         """A paired t-test, which a tie passes. Fewer scores of -inf win outright."""
-        sound = scores > -math.inf
-        best_sound = best_scores > -math.inf
-        both = sound & best_sound
-        if sound.sum() != best_sound.sum() or not both.any():
-            return bool(sound.sum() > best_sound.sum())
-        differences = scores[both] - best_scores[both]
-        standard_error = differences.std() / math.sqrt(max(len(differences) - 1, 1))
+        n_more_sound, differences = _paired(scores, best_scores)
+        if n_more_sound or not len(differences):
+            return n_more_sound > 0
         proof = FIRM_PROOF if _quartiles(differences)[1] < -CLEARLY * self.scale else PROOF
-        return bool(differences.mean() >= proof * standard_error)
+        return _passes_t_test(differences, proof)
 
     def agree(self, scores: np.ndarray, others: np.ndarray) -> bool:
         """Whether two controllers score alike, episode by episode."""
@@ -75,9 +72,7 @@ class Record(NamedTuple):
 
     def lead(self, scores: np.ndarray, others: np.ndarray) -> float:
         """The mean difference, in which a rare failure counts for no more than the scale."""
-        with np.errstate(invalid="ignore"):
-            differences = np.where(scores == others, 0.0, scores - others)
-            return float(np.clip(differences, -self.scale, self.scale).mean())
+        return _clipped_lead(scores, others, self.scale)
 
     def with_hard_starts(self, seeds: np.ndarray, returns: np.ndarray) -> Record:
         lower, _, upper = _quartiles(returns)
@@ -96,6 +91,34 @@ def match_size(steps: int, matched_at: int, episode_length: float, fewest: int) 
     return max(fewest, min(int(COST * GROWTH * steps / episode_length), MOST_EPISODES))
 
 
+@jit
+def _paired(scores: np.ndarray, others: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many more of the scores are not -inf, and the differences where neither is."""
+    n_more_sound = n = 0
+    differences = np.empty(len(scores))
+    for k in range(len(scores)):
+        n_more_sound += int(scores[k] > -math.inf) - int(others[k] > -math.inf)
+        differences[n] = scores[k] - others[k]
+        n += min(scores[k], others[k]) > -math.inf
+    return n_more_sound, differences[:n]
+
+
+@jit
+def _passes_t_test(differences: np.ndarray, proof: float) -> bool:
+    standard_error = differences.std() / math.sqrt(max(len(differences) - 1, 1))
+    return differences.mean() >= proof * standard_error
+
+
+@jit
+def _clipped_lead(scores: np.ndarray, others: np.ndarray, limit: float) -> float:
+    total = 0.0
+    for k in range(len(scores)):
+        if scores[k] != others[k]:
+            total += min(max(scores[k] - others[k], -limit), limit)
+    return total / len(scores)
+
+
 def _quartiles(scores: np.ndarray) -> list[float]:
+    ranked = np.sort(scores)
     last = len(scores) - 1
-    return np.sort(scores)[[last // 4, last // 2, last - last // 4]].tolist()
+    return [ranked.item(place) for place in (last // 4, last // 2, last - last // 4)]

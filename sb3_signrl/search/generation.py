@@ -211,7 +211,7 @@ class Search:
         attempt = state.scout if scouting and state.scout else state.main
         layout = trial.layout
         returns = layout.matched(episodes.returns)
-        scores = score(returns.reshape(layout.n_players, -1, self._episodes_per_score), self.settings.risk)
+        scores = score(returns.reshape(-1, self._episodes_per_score), self.settings.risk).reshape(layout.n_players, -1)
         leader = trial.parameters.take([layout.n_ranked - 1])
         record = attempt.record.after_match(leader, scores[LEADER], scores[BEST])
         if state.starts_repeat:

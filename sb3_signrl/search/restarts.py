@@ -11,7 +11,7 @@ from sb3_signrl.search.state import SearchState
 
 # The scout's steps for each of the main swarm's.
 OPENING_SHARE = 1 / 3
-TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind.
+TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind, and for any once the champion is confirmed.
 CLOSE_SHARE = 3.0  # For one that is close behind a linear law, which it has the room to pass.
 LATER_SHARE = 0.5  # While the main swarm is being refined.
 STALLED_SHARE = 3.0
@@ -31,6 +31,8 @@ def after_main(state: SearchState, steps: int) -> SearchState:
     gap = main.record.level - scout.record.level
     if main.swarm.age < HEAD_START and not scout.swarm.age:
         share = 0.0
+    elif state.confirmed:
+        share = TRAILING_SHARE
     elif main.has_stalled or (scout.phase == Phase.RESTLESS and main.swarm.age >= OPENING):
         share = STALLED_SHARE
     elif main.phase == Phase.REFINING:

@@ -47,15 +47,19 @@ class Trial(NamedTuple):
 
 
 def score(returns: np.ndarray, risk: str | float) -> np.ndarray:
-    """Along the last axis. It is -inf if any of the returns is not finite."""
-    n = returns.shape[-1]
-    with np.errstate(invalid="ignore", over="ignore"):
-        means = returns.sum(axis=-1) / n
-        sound = np.isfinite(means)
-        if risk != "mean":
-            tail = 1 if risk == "worst" else math.ceil(float(risk) * n)
-            means = np.sort(returns)[..., :tail].mean(axis=-1)
-    return np.where(sound, means, -np.inf)
+    """For each row. It is -inf if any of its returns is not finite."""
+    n = returns.shape[1]
+    if risk == "mean":
+        return _mean_of_first(np.ascontiguousarray(returns), n)
+    return _mean_of_first(np.sort(returns), 1 if risk == "worst" else math.ceil(float(risk) * n))
+
+
+@jit
+def _mean_of_first(returns: np.ndarray, n: int) -> np.ndarray:
+    scores = np.empty(len(returns))
+    for k, row in enumerate(returns):
+        scores[k] = row[:n].sum() / n if math.isfinite(row.sum()) else -math.inf
+    return scores
 
 
 @jit
