@@ -8,7 +8,7 @@ settings, as in `at={"mass": 2.0, "start": [0, 1]}`. A signal is chosen by its i
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from signrl_envs.plant import Plant
 
 type Choice = int | str | None
+
+
+class _Chosen(NamedTuple):
+    """One signal of a plant, or all of one kind."""
+
+    kind: str
+    places: list[int]
+    name: str
+    unit: str
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,10 @@ class Spec:
         _check_positive(self, "limit")
         if not isinstance(self.at, Mapping):
             raise ValueError(f"`at` is {self.at!r}. Give a dict of parameters, such as {{'mass': 2.0}}.")
+
+    def _called(self) -> str:
+        """For errors."""
+        return f"`{type(self).__name__}({self.limit:g})`"
 
     def describe(self, plant: Plant) -> str:
         """What is limited, in words."""
@@ -71,24 +84,24 @@ class _OnError(TimeSpec):
     state: Choice = None
 
     def describe(self, plant: Plant) -> str:
-        if self.state is not None:
-            return self.name or f"{self.title} of {_chosen(plant, 'state', self.state)[1]}"
-        return self.name or f"{self.title} of {_chosen(plant, 'output', self.output)[1]}"
+        return self.name or f"{self.title} of {self._signal(plant).name}"
 
     def check(self, plant: Plant) -> None:
         if self.state is None and not plant.output:
-            raise ValueError(f"{self} needs a signal. Give the plant an `output`, or the spec a `state`.")
+            raise ValueError(f"{self._called()} needs a signal. Give the plant an `output`, or the spec a `state`.")
         if self.state is not None and self.output is not None:
-            raise ValueError(f"{self} has both `output` and `state`. Give one.")
-        self._errors(None, plant)
+            raise ValueError(f"{self._called()} has both `output` and `state`. Give one.")
+        self._signal(plant)
 
-    def _errors(self, played: Any, plant: Plant) -> Any:
+    def _signal(self, plant: Plant) -> _Chosen:
+        return _chosen(plant, "output", self.output) if self.state is None else _chosen(plant, "state", self.state)
+
+    def _errors(self, played: Any, plant: Plant) -> np.ndarray:
         """As [signal][episode][step]."""
+        places = self._signal(plant).places
         if self.state is not None:
-            places = _chosen(plant, "state", self.state)[0]
-            return played and np.array([-played.states[:, :, i] for i in places])
-        places = _chosen(plant, "output", self.output)[0]
-        return played and np.array([played.references[:, :, i] - played.outputs[:, :, i] for i in places])
+            return np.array([-played.states[:, :, i] for i in places])
+        return np.array([played.references[:, :, i] - played.outputs[:, :, i] for i in places])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,23 +114,22 @@ class _OnStep(_OnError):
     def check(self, plant: Plant) -> None:
         super().check(plant)
         if self.state is None and callable(plant.reference):
-            raise ValueError(f"{self} needs one step, but `reference` is a function. Add at={{'reference': ...}}.")
+            raise ValueError(
+                f"{self._called()} needs one step, but `reference` is a function. Add at={{'reference': ...}}."
+            )
 
     def _step_sizes(self, errors: np.ndarray, plant: Plant) -> np.ndarray:
         """A share of a step near 0 could never be met, so a step counts as at least a tenth of the largest."""
-        least = np.full(len(errors), 1e-300)
-        starts = limits("start", plant.start)
-        if self.state is not None:
-            least += np.abs(starts[:, _chosen(plant, "state", self.state)[0]]).max(axis=0) / 10
-        else:
-            least += plant.largest_steps[_chosen(plant, "output", self.output)[0]] / 10
-        return np.maximum(np.abs(errors[:, :, 0]), least[:, None])
+        return np.maximum(np.abs(errors[:, :, 0]), self._largest_steps(plant)[:, None] / 10)
+
+    def _largest_steps(self, plant: Plant) -> np.ndarray:
+        steps = plant.largest_steps if self.state is None else np.abs(limits("start", plant.start)).max(axis=0)
+        return steps[self._signal(plant).places]
 
     def _check_steps(self, plant: Plant) -> None:
-        n_signals = 1 if self.state is not None else len(_chosen(plant, "output", self.output)[0])
-        if self._step_sizes(np.zeros((n_signals, 1, 1)), plant).min() <= 1e-300:
+        if not self._largest_steps(plant).all():
             raise ValueError(
-                f"{self} is a share of a step, but its signal starts on its set-point. Add a `start` or a "
+                f"{self._called()} is a share of a step, but its signal starts on its set-point. Add a `start` or a "
                 "`reference` to `at`, or choose an `output` that takes a step."
             )
 
@@ -163,7 +175,9 @@ class _Settles(_OnStep):
     def _check_time(self, plant: Plant, event: int) -> None:
         if event + _steps(self.limit, plant) >= plant.max_steps:
             left = (plant.max_steps - event) * plant.sample_time
-            raise ValueError(f"{self} cannot be seen in the {left:g} {plant.time_unit} that follow. Raise `max_steps`.")
+            raise ValueError(
+                f"{self._called()} cannot be seen in the {left:g} {plant.time_unit} that follow. Raise `max_steps`."
+            )
 
 
 @dataclass(frozen=True)
@@ -214,6 +228,10 @@ class Recovery(_Settles):
         _OnError.check(self, plant)
         _check_positive(self, "within")
         limits("load", self.load, plant.sizes.disturbances)
+        if isinstance(plant.actions, int) and not plant.asks_for("d"):
+            raise ValueError(
+                f"{self._called()} cannot add a load to discrete `actions`. Let the equations ask for `d`."
+            )
         self._check_time(plant, event=plant.max_steps // 2)
 
     def _shares(self, played: Any, plant: Plant) -> np.ndarray:
@@ -227,7 +245,7 @@ class SteadyStateError(_OnError):
     title = "steady-state error"
 
     def unit(self, plant: Plant) -> str:
-        return _chosen(plant, *(("output", self.output) if self.state is None else ("state", self.state)))[2]
+        return self._signal(plant).unit
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
         errors = self._errors(played, plant)
@@ -249,25 +267,26 @@ class Peak(TimeSpec):
     title = "peak"
 
     def describe(self, plant: Plant) -> str:
-        return self.name or f"peak of {self._signal(plant)[1][1]}" + (f" about {self.about:g}" if self.about else "")
+        return self.name or f"peak of {self._signal(plant).name}" + (f" about {self.about:g}" if self.about else "")
 
     def unit(self, plant: Plant) -> str:
-        return self._signal(plant)[1][2]
+        return self._signal(plant).unit
 
     def check(self, plant: Plant) -> None:
         self._signal(plant)
-        limits("about", self.about, 1)
+        if not is_finite(self.about):
+            raise ValueError(f"`about` of Peak is {self.about!r}. Give a finite number.")
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
-        kind, ((i,), _, _) = self._signal(plant)
-        signal = getattr(played, f"{kind}s")[:, :, i]
+        chosen = self._signal(plant)
+        signal = getattr(played, f"{chosen.kind}s")[:, :, chosen.places[0]]
         return np.maximum(signal.max(axis=1) - self.about, self.about - signal.min(axis=1))
 
-    def _signal(self, plant: Plant) -> tuple[str, tuple[list[int], str, str]]:
+    def _signal(self, plant: Plant) -> _Chosen:
         kinds = [kind for kind in ("state", "output", "action") if getattr(self, kind) is not None]
         if len(kinds) != 1:
-            raise ValueError(f"{self} needs one signal. Give one of `state`, `output` and `action`.")
-        return kinds[0], _chosen(plant, kinds[0], getattr(self, kinds[0]))
+            raise ValueError(f"{self._called()} needs one signal. Give one of `state`, `output` and `action`.")
+        return _chosen(plant, kinds[0], getattr(self, kinds[0]))
 
 
 @dataclass(frozen=True)
@@ -280,17 +299,17 @@ class ActionRate(TimeSpec):
     title = "rate"
 
     def describe(self, plant: Plant) -> str:
-        return self.name or f"rate of {_chosen(plant, 'action', self.action)[1]}"
+        return self.name or f"rate of {_chosen(plant, 'action', self.action).name}"
 
     def unit(self, plant: Plant) -> str:
-        return f"{_chosen(plant, 'action', self.action)[2] or '1'}/{plant.time_unit}"
+        return f"{_chosen(plant, 'action', self.action).unit or '1'}/{plant.time_unit}"
 
     def check(self, plant: Plant) -> None:
         _chosen(plant, "action", self.action)
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
         before = plant.initial_action_range.mean(axis=0)
-        places = _chosen(plant, "action", self.action)[0]
+        places = _chosen(plant, "action", self.action).places
         moves = [np.abs(np.diff(played.actions[:, :, i], prepend=before[i])).max(axis=1) for i in places]
         return np.max(moves, axis=0) / plant.sample_time
 
@@ -304,15 +323,15 @@ class LoopSpec(Spec):
 
     def places(self, plant: Plant) -> list[int]:
         """The inputs at which it applies."""
-        return _chosen(plant, "action", self.action)[0]
+        return _chosen(plant, "action", self.action).places
 
     def describe(self, plant: Plant) -> str:
-        where = "" if self.action is None else f" at {_chosen(plant, 'action', self.action)[1]}"
+        where = "" if self.action is None else f" at {_chosen(plant, 'action', self.action).name}"
         return self.name or self.title + where
 
     def check(self, plant: Plant) -> None:
         if isinstance(plant.actions, int):
-            raise ValueError(f"{self} needs a loop that has a slope, but the plant's `actions` are discrete.")
+            raise ValueError(f"{self._called()} needs a loop that has a slope, but the plant's `actions` are discrete.")
         self.places(plant)
 
     def ratio(self, value: float) -> float:
@@ -373,21 +392,21 @@ def check_specs(plant: Plant) -> None:
     allowed = [*plant.params, "start", "reference", "delay", "sensor_noise", "initial_action", "max_steps"]
     for spec in plant.specs:
         if unknown := [name for name in spec.at if name not in allowed]:
-            raise ValueError(f"`at` of {spec} has the name {unknown[0]!r}. Use any of {allowed}.")
+            raise ValueError(f"`at` of {spec._called()} has the name {unknown[0]!r}. Use any of {allowed}.")
         spec.check(plant_at(spec, plant))
 
 
-def _chosen(plant: Plant, kind: str, choice: Choice) -> tuple[list[int], str, str]:
-    """The places of the chosen signals, their name and their unit. None chooses all."""
+def _chosen(plant: Plant, kind: str, choice: Choice) -> _Chosen:
+    """None chooses all."""
     signals = plant.signals(kind)
     names = [signal.name for signal in signals]
     if choice is None and len(signals) != 1:
         units = {signal.unit for signal in signals}
-        return list(range(len(signals))), f"any {kind}", units.pop() if len(units) == 1 else ""
+        return _Chosen(kind, list(range(len(signals))), f"any {kind}", units.pop() if len(units) == 1 else "")
     place = names.index(choice) if choice in names else 0 if choice is None else choice
     if isinstance(place, bool) or not isinstance(place, int | np.integer) or not 0 <= place < len(signals):
         raise ValueError(f"A spec's `{kind}` is {choice!r}. Give one of {names}, or its index.")
-    return [int(place)], *signals[place]
+    return _Chosen(kind, [int(place)], *signals[place])
 
 
 def _steps(time: float, plant: Plant) -> int:

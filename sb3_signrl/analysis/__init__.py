@@ -12,6 +12,7 @@ from sb3_signrl.analysis.scenarios import (
     summarize,
 )
 from sb3_signrl.analysis.trajectories import Trajectories, record
+from sb3_signrl.analysis.verification import Verification, verify
 
 __all__ = [
     "SCENARIOS",
@@ -20,6 +21,7 @@ __all__ = [
     "Margin",
     "StateSpace",
     "Trajectories",
+    "Verification",
     "check_closed_loop",
     "evaluate",
     "evaluate_scenarios",
@@ -28,4 +30,5 @@ __all__ = [
     "scenario_env",
     "summarize",
     "survival_envelope",
+    "verify",
 ]

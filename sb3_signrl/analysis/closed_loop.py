@@ -94,14 +94,15 @@ def check_closed_loop(
     results = []
     for set_point in set_points:
         at = plant.replace(reference=limits("set_points", set_point, plant.sizes.errors)[0])
-        result = _analyse(SampledPlant(at), control, q, r)
+        result = analyse(SampledPlant(at), control, q, r)
         if plant.dynamics:
-            result = _compared(result, _analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
+            result = _compared(result, analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
         results.append(result)
     return results
 
 
-def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoop:
+def analyse(plant: SampledPlant, control: Control, q: Any = None, r: Any = None) -> ClosedLoop:
+    """The loop at the plant's own parameters, set-point and substeps."""
     loop = Feedback(plant, control)
     states, actions, ended = _run(loop)
     tail = slice(-max(1, len(actions) // 10), None)

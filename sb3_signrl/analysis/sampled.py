@@ -1,5 +1,7 @@
 """The nominal plant as functions of z, which is its state and then its integrals."""
 
+from typing import Any
+
 import numpy as np
 
 from signrl_envs import Plant
@@ -28,6 +30,14 @@ class SampledPlant:
         # Off centre, as an unstable loop may balance exactly on it.
         self.start = np.append((0.25, 0.75) @ limits("start", plant.start), np.zeros(self.n.integrals))
         self.periods = np.array([self._period(i) for i in range(self.n.states)] + [0.0] * self.n.integrals)
+
+    def pin(self, params: Any, reference: Any) -> None:
+        """Move to other parameters and another constant set-point, with the same substeps."""
+        self.reference = np.array(reference, float)
+        for simulation in (self._limited, self._unlimited):
+            simulation.lanes.params_range[:] = params
+            simulation.lanes.reference_range[:] = reference
+            simulation.advance(lane=0)
 
     def observe(self, z: np.ndarray) -> np.ndarray:
         lanes = self._unlimited.lanes

@@ -47,7 +47,7 @@ def record(
         with contextlib.suppress(NotLowerable, Unsuitable, PlantError):
             return _record_compiled(pilot, env, seeds)
     with statistics_held(model, env, vec_normalize):
-        return _record_stepped(pilot, _FirstSlot(env) if isinstance(env, VecEnv) else env, seeds, starts)
+        return record_stepped(pilot, _FirstSlot(env) if isinstance(env, VecEnv) else env, seeds, starts)
 
 
 def _record_compiled(pilot: Pilot, env: gym.Env, seeds: np.ndarray) -> Trajectories:
@@ -81,7 +81,15 @@ class _FirstSlot(gym.Env):
         return observation, rewards[0], bool(dones[0]) and not truncated, truncated, infos[0]
 
 
-def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) -> Trajectories:
+def record_stepped(
+    pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any = None, plant_actions: bool = False
+) -> Trajectories:
+    """:param plant_actions: Keep the actions that a plant is given, after any wrappers, in place of the pilot's."""
+
+    def reaching_plant() -> np.ndarray:
+        lanes = env.unwrapped.simulation.lanes  # type: ignore[attr-defined]
+        return lanes.action[:, 0].clip(*lanes.action_range)
+
     def seen(observation: Any) -> tuple[np.ndarray, ...]:
         """The state, the observation, the outputs and the references."""
         flat = encoding.encode(env.observation_space, observation)[0]
@@ -101,7 +109,7 @@ def _record_stepped(pilot: Pilot, env: gym.Env, seeds: np.ndarray, starts: Any) 
         total = 0.0
         for step in itertools.islice(pilot.play(env, observation), max_steps):
             states.append(seen(step.observation))
-            actions.append(step.action.ravel())
+            actions.append(reaching_plant() if plant_actions else step.action.ravel())
             disturbances.append(np.ravel(step.info.get("df", np.zeros(step.action.size))))
             total += float(step.reward)
         if not (step.terminated or step.truncated):

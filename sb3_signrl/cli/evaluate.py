@@ -5,10 +5,12 @@ import math
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from sb3_signrl.cli import common, values
 from sb3_signrl.experiments import FRESH_SEED
+
+SPEC_FAILED = 3  # The exit status. Errors have 1 and 2.
 
 
 def evaluate(
@@ -29,21 +31,35 @@ def evaluate(
         bool, Option("--envelope", help="The largest disturbance, delay, noise and parameter error survived.")
     ] = False,
     envelope_plot: Annotated[Path | None, Option(help="Save a picture of the envelope here.")] = None,
+    baseline: Annotated[
+        str | None, Option(help="A controller to set beside it: a second model, or FILE.py:NAME of a PID or function.")
+    ] = None,
     without: common.Without = None,
     trusted: common.Trusted = False,
 ) -> None:
-    """Measure a saved model on fresh episodes. On the cart-pole, these are the paper's three scenarios."""
-    from sb3_signrl import analysis
+    """
+    Measure a saved model on fresh episodes. On the cart-pole, these are the paper's three scenarios.
+
+    A plant's specs are verified too, and the exit status is 3 if one fails.
+    """
+    from sb3_signrl import PlantEnv, analysis
     from sb3_signrl.analysis import plots
     from sb3_signrl.experiments.saved import load
 
     saved = load(model, env, values.key_values(env_kwargs), statistics, without or (), trusted)
     normalizer = saved.vec_normalize
     saved.check_plant(chosen=bool(env or env_kwargs))
+    rival = load_baseline(baseline, trusted) if baseline else None
     for path in filter(None, (plot, animation, envelope_plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
     reports, trajectories, last_env = play(saved, episodes, seed)
     result: dict[str, Any] = {"env": saved.env, "scenarios": reports}
+    if rival is not None:
+        result["baseline"] = play(saved._replace(model=rival, vec_normalize=None), episodes, seed)[0]
+    verification = None
+    if isinstance(last_env.unwrapped, PlantEnv) and last_env.unwrapped.plant.specs:
+        verification = analysis.verify(saved.model, saved.make_env(), rival, seed, vec_normalize=normalizer)
+        result["verification"] = _verification_data(verification)
     if tuned := getattr(saved.model, "tuned", None):
         result["tuned"] = tuned
     if plot:
@@ -66,6 +82,41 @@ def evaluate(
         print(json.dumps(_for_json(result), indent=2))
     else:
         _show(result)
+        if verification:
+            print(verification)
+    if verification and not verification.passed:
+        raise Exit(SPEC_FAILED)
+
+
+def load_baseline(text: str, trusted: bool = False) -> Any:
+    """A controller from "FILE.py:NAME", or from the path of a model or a run."""
+    from sb3_signrl.experiments import envs
+    from sb3_signrl.experiments.saved import load
+    from sb3_signrl.trained.loops import loop_of
+
+    source, _, name = text.rpartition(":")
+    if envs.names_a_file(text):
+        raise ValueError(f"`--baseline` is {text!r}. Name the controller in that file, as in {text}:NAME.")
+    if envs.names_a_file(source):
+        controller = getattr(envs.import_source(source), name, None)
+        if controller is None:
+            raise ValueError(f"`--baseline` is {text!r}, but {source} has no {name!r}. Name a PID or a function in it.")
+        return controller
+    saved = load(Path(text), trusted=trusted)
+    if saved.vec_normalize:
+        saved.model.loop = loop_of(saved.model, saved.vec_normalize)  # So that they go wherever it does.
+    return saved.model
+
+
+def _verification_data(verification: Any) -> dict[str, Any]:
+    rows = []
+    for row in verification.rows:
+        data = {key: getattr(row, key) for key in ("name", "unit", "limit", "worst", "ratio", "passed", "note")}
+        rows.append(data | {"case": row.case.values, "seed": row.case.seed})
+    result = {"passed": verification.passed, "n_cases": verification.n_cases, "rows": rows}
+    if verification.baseline:
+        result["baseline"] = _verification_data(verification.baseline)
+    return result
 
 
 def play(saved: Any, episodes: int | None, seed: int) -> tuple[dict[str, Any], Any, Any]:
@@ -105,7 +156,12 @@ def show_tuned(tuned: dict[str, Any] | None) -> None:
 
 def _show(result: dict[str, Any]) -> None:
     show_tuned(result.get("tuned"))
-    show_reports(result["env"], result["scenarios"])
+    columns = {}
+    for name, report in result["scenarios"].items():
+        columns[name] = report
+        if "baseline" in result:
+            columns["baseline" if name == "result" else f"{name}, baseline"] = result["baseline"][name]
+    show_reports(result["env"], columns)
     for loop in result.get("closed_loop", ()):
         hidden = ("verdict", "notes", "too_coarse")
         shown = {key: value for key, value in loop.items() if key not in hidden and value not in (None, [])}

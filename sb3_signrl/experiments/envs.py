@@ -61,7 +61,7 @@ def make_env(name: str, /, **kwargs: Any) -> gym.Env:
         a `Plant`, or a function or class that makes an env.
     """
     source, _, target = name.rpartition(":")
-    maker = getattr(_import(source), target, None) if source else None
+    maker = getattr(import_source(source), target, None) if source else None
     try:
         if maker is None:
             return gym.make(target, **kwargs)
@@ -80,12 +80,12 @@ def make_env(name: str, /, **kwargs: Any) -> gym.Env:
 
 
 @functools.cache
-def _import(source: str) -> ModuleType:
+def import_source(source: str) -> ModuleType:
     if not names_a_file(source):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(source)
     if not Path(source).is_file():
-        raise FileNotFoundError(f"There is no file {source!r}. Give the env as FILE.py:NAME.")
+        raise FileNotFoundError(f"There is no file {source!r}. Give it as FILE.py:NAME.")
     sys.path.append(str(Path(source).resolve().parent))  # For its own imports.
     # Python would find no loader for a suffix in capitals.
     loader = importlib.machinery.SourceFileLoader(f"_signrl_user_{Path(source).stem}", source)
