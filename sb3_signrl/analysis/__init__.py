@@ -2,7 +2,7 @@
 
 from sb3_signrl.analysis.closed_loop import ClosedLoop, check_closed_loop
 from sb3_signrl.analysis.envelope import Margin, survival_envelope
-from sb3_signrl.analysis.linear import LinearLoop, StateSpace
+from sb3_signrl.analysis.margins import Margins, margins, margins_of
 from sb3_signrl.analysis.scenarios import (
     SCENARIOS,
     evaluate,
@@ -12,17 +12,21 @@ from sb3_signrl.analysis.scenarios import (
     summarize,
 )
 from sb3_signrl.analysis.trajectories import Trajectories, record
+from sb3_signrl.linear.systems import LinearLoop, StateSpace
 
 __all__ = [
     "SCENARIOS",
     "ClosedLoop",
     "LinearLoop",
     "Margin",
+    "Margins",
     "StateSpace",
     "Trajectories",
     "check_closed_loop",
     "evaluate",
     "evaluate_scenarios",
+    "margins",
+    "margins_of",
     "passes_scenarios",
     "record",
     "scenario_env",

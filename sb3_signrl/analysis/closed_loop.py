@@ -11,11 +11,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis.feedback import Feedback
-from sb3_signrl.analysis.linear import LinearLoop
 from sb3_signrl.analysis.linearisation import Linearisation, at_integral_limit, cyclic_states, equilibrium, linearise
 from sb3_signrl.analysis.lqr import lqr
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control, control_of, plant_of
+from sb3_signrl.linear.frequency import is_stable
+from sb3_signrl.linear.sampled import SampledPlant
+from sb3_signrl.linear.systems import LinearLoop
 from signrl_envs import Plant
 from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation.integrals import is_saturated
@@ -127,7 +128,7 @@ def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoo
             notes.append(f"Left out: {left_out} pole(s) at 1, of states that the loop cannot see or move.")
         if linear.quantised:
             notes.append("A signal is quantised. Poles and gains use its mean slope, so they hold over many counts.")
-        verdict = "stable" if abs(poles[0]) < 1 - 1e-9 else "unstable"
+        verdict = "stable" if is_stable(abs(poles[0])) else "unstable"
         details = {"poles": poles, "gains": linear.gains, "lqr_gains": lqr_gains, "linear": linear.model}
         return result(verdict, linear.z, linear.u, notes, **details)
 

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.settling import is_unsettled, scored_states
 from sb3_signrl.analysis.trajectories import Trajectories, record
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
+from sb3_signrl.linear.sampled import SampledPlant
 from sb3_signrl.loop.layers import Role, walk
 from sb3_signrl.trained.models import as_model
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control
+from sb3_signrl.linear.sampled import SampledPlant
 
 
 class Feedback:

@@ -1,26 +1,14 @@
 """The loop's equilibrium, and its linear model there."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from sb3_signrl.analysis.feedback import Feedback
-from sb3_signrl.analysis.linear import LinearLoop, StateSpace
+from sb3_signrl.linear.systems import LinearLoop, StateSpace, Subspace, moving_subspace
 from signrl_envs.simulation.derivatives import coarse_jacobian, jacobian
 from signrl_envs.simulation.integrals import is_saturated
-
-
-class Subspace(NamedTuple):
-    """The deviations that bear on stability: not cyclic, not constant, and changing nothing conserved."""
-
-    basis: np.ndarray  # Its columns span them.
-    coordinates: np.ndarray  # Takes a deviation to that basis.
-
-    def system(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, dt: float) -> StateSpace:
-        d = np.zeros((len(c), b.shape[1]))
-        return StateSpace(self.coordinates @ a @ self.basis, self.coordinates @ b, c @ self.basis, d, dt)
 
 
 @dataclass(frozen=True)
@@ -97,9 +85,9 @@ def linearise(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisatio
     cyclic = cyclic & ~gains.any(axis=0)  # Saturation may have hidden a gain.
     constant = np.append(np.zeros(n, bool), ~np.hstack([law.a, law.b]).any(axis=1))
     kept = ~cyclic & ~constant
-    subspace = _subspace(a, b * plant.span / 10, scale, kept)
-    plant_subspace = _subspace(plant_a, plant_b * plant.span / 10, scale[:n], kept[:n])
-    law_subspace = _subspace(law.a, law.b * y_scale, scale[n:], kept[n:])
+    subspace = moving_subspace(a, b * plant.span / 10, scale, kept)
+    plant_subspace = moving_subspace(plant_a, plant_b * plant.span / 10, scale[:n], kept[:n])
+    law_subspace = moving_subspace(law.a, law.b * y_scale, scale[n:], kept[n:])
     delay = int(plant.plant.delay)  # type: ignore[arg-type]
     model = LinearLoop(
         plant=plant_subspace.system(plant_a, plant_b, plant_c, dt),
@@ -138,18 +126,6 @@ def _controller(loop: Feedback, z: np.ndarray, scale: np.ndarray) -> tuple[State
     d, c = np.hsplit(of_action, [len(y)])
     b, a = np.hsplit(of_memory, [len(y)])
     return StateSpace(a, b, c, d, plant.plant.sample_time), quantised
-
-
-def _subspace(a: np.ndarray, pushes: np.ndarray, scale: np.ndarray, kept: np.ndarray) -> Subspace:
-    """:param pushes: The matrix b, for inputs of their usual size."""
-    moving = np.eye(len(a))[:, kept]
-    if kept.any():
-        # A conserved quantity w·z has w (a - I) = 0 and w b = 0.
-        change = np.hstack([((a - np.eye(len(a))) * scale)[:, kept], pushes]) / scale[:, None]
-        directions, sizes, _ = scipy.linalg.svd(change[kept], full_matrices=False)
-        if 0 < (sizes > 1e-8).sum() < len(sizes):
-            moving = moving @ directions[:, sizes > 1e-8]
-    return Subspace(scale[:, None] * moving, moving.T / scale)
 
 
 def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisation | None:

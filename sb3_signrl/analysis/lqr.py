@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from sb3_signrl.analysis.linearisation import Linearisation
-from sb3_signrl.analysis.sampled import SampledPlant
+from sb3_signrl.linear.sampled import SampledPlant
 from signrl_envs.simulation.derivatives import hessian, jacobian
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from sb3_signrl.analysis.metrics import load_changes
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.trajectories import Trajectories
+from sb3_signrl.linear.sampled import SampledPlant
 
 _SHORTEST = 32  # Fewer steps show no trend.
 _VISIBLE = 0.05  # Motion below this share of a signal's range over the episode is ignored.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 
 class StateSpace(NamedTuple):
@@ -50,3 +51,26 @@ class LinearLoop:
         loop = self.open_loop
         poles = np.linalg.eigvals(loop.a - loop.b @ loop.c).astype(complex)
         return poles[np.argsort(-np.abs(poles))]
+
+
+class Subspace(NamedTuple):
+    """The deviations that bear on stability: not cyclic, not constant, and changing nothing conserved."""
+
+    basis: np.ndarray  # Its columns span them.
+    coordinates: np.ndarray  # Takes a deviation to that basis.
+
+    def system(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, dt: float) -> StateSpace:
+        d = np.zeros((len(c), b.shape[1]))
+        return StateSpace(self.coordinates @ a @ self.basis, self.coordinates @ b, c @ self.basis, d, dt)
+
+
+def moving_subspace(a: np.ndarray, pushes: np.ndarray, scale: np.ndarray, kept: np.ndarray) -> Subspace:
+    """:param pushes: The matrix b, for inputs of their usual size."""
+    moving = np.eye(len(a))[:, kept]
+    if kept.any():
+        # A conserved quantity w·z has w (a - I) = 0 and w b = 0.
+        change = np.hstack([((a - np.eye(len(a))) * scale)[:, kept], pushes]) / scale[:, None]
+        directions, sizes, _ = scipy.linalg.svd(change[kept], full_matrices=False)
+        if 0 < (sizes > 1e-8).sum() < len(sizes):
+            moving = moving @ directions[:, sizes > 1e-8]
+    return Subspace(scale[:, None] * moving, moving.T / scale)

@@ -1,0 +1,1 @@
+"""Plants and loops near an equilibrium, for analysis and training alike."""
