@@ -11,8 +11,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis import worst_case
 from sb3_signrl.analysis.cases import Case, Lineariser, Player, Scenario
-from sb3_signrl.analysis.linear import LinearLoop
+from sb3_signrl.analysis.margins import margins_of
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
+from sb3_signrl.linear.systems import LinearLoop
 from sb3_signrl.loop.layers import Role, walk
 from sb3_signrl.trained.models import as_model
 from signrl_envs import Plant
@@ -83,7 +84,7 @@ class Verification:
             limit = f"{row.limit:g} {row.unit}".strip()
             table.append([row.name, limit, *outcome(row), *other, f"{where} ({row.note})" if row.note else where])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        lines = ["  ".join(map(str.ljust, cells, widths, strict=True)).rstrip() for cells in table]
         lines.append(self.verdict)
         if self.baseline:
             lines.append(f"Baseline: {self.baseline.verdict}")
@@ -230,8 +231,6 @@ class _Trial:
 
 
 def _loop_values(specs: Sequence[LoopSpec], linear: LinearLoop, plant: Plant) -> list[float]:
-    from sb3_signrl.analysis.margins import margins_of
-
     margins = [] if all(isinstance(spec, Stable) for spec in specs) else margins_of(linear)
 
     def value(spec: LoopSpec) -> float:
