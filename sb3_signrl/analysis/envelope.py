@@ -93,12 +93,14 @@ def survival_envelope(
     if plant.asks_for("d") or not isinstance(plant.actions, int):
         for i, axis in enumerate(np.eye(n.disturbances)):
             size = 1.0 if plant.asks_for("d") else float(sampled.span[i]) / 2
+            is_named = plant.action_names and not plant.asks_for("d")
+            name = str(plant.signals("action")[i]) if is_named else f"input {i}"
             for kind, event in (("impulse", Impulse), ("step", Step)):
 
                 def pushed(size: float, event: Any = event, axis: np.ndarray = axis) -> Any:
                     return (play(event(n_steps // 4, sign * size * axis)) for sign in (1, -1))
 
-                margins.append(margin(kind, f"input {i}", "the input's units", size / 8, size * 1e6, pushed))
+                margins.append(margin(kind, name, "the input's units", size / 8, size * 1e6, pushed))
     delay = float(limits("delay", plant.delay).max())
     longest = min(MAX_DELAY - delay, n_steps // 4)
     margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay=int(d))], delay))

@@ -61,7 +61,8 @@ def evaluate(
 def summarize(trajectories: Trajectories, env: gym.Env) -> dict[str, Any]:
     """
     Return, length and completion; effort for continuous actions; and under "signals" the response of each signal
-    that has a target: the cart-pole's x and θ, or a plant's tracking errors.
+    that has a target: the cart-pole's x and θ, or a plant's tracking errors. Those go by the plant's `output_names`,
+    each with its "unit" if it has one. Times are in seconds, or else in the "time_unit".
     """
     report: dict[str, Any] = {
         "episodes": len(trajectories.returns),
@@ -81,6 +82,11 @@ def summarize(trajectories: Trajectories, env: gym.Env) -> dict[str, Any]:
             name: {"amse": float(metrics.mean_squares(error).mean()), **response}
             for name, (error, response) in signals.items()
         }
+        for response, output in zip(report["signals"].values(), base.plant.signals("output"), strict=False):
+            if output.unit:
+                response["unit"] = output.unit
+        if base.plant.time_unit != "s":
+            report["time_unit"] = base.plant.time_unit
     return report
 
 
@@ -91,9 +97,12 @@ def _signals(trajectories: Trajectories, env: PlantEnv) -> dict[str, tuple[np.nd
         errors = {"x": trajectories.states[..., 0], "theta": trajectories.states[..., 2]}
         return {name: (error, metrics.step_response(error, dt)) for name, error in errors.items()}
     signals = {}
-    for i in range(env.plant.sizes.errors):
+    names = [output.name for output in env.plant.signals("output")]
+    if not env.plant.output_names or len(set(names)) < len(names):
+        names = [f"error{i}" for i in range(len(names))]
+    for i, name in enumerate(names):
         outputs = trajectories.outputs[..., i]
         references = trajectories.references[..., i]
         response = metrics.set_point_response(outputs, references, trajectories.disturbances, dt)
-        signals[f"error{i}"] = (references - outputs, response)
+        signals[name] = (references - outputs, response)
     return signals

@@ -116,8 +116,9 @@ def _identifiers(names: Collection[str]) -> dict[str, str]:
 
 
 def _text(value: Any) -> str:
-    """Safe inside a comment: nothing that ends one, continues a line or forms a trigraph."""
-    return re.sub(r"[^A-Za-z0-9 _.,:()\[\]/+=-]", "_", str(value))[:100]
+    """Safe inside a comment: nothing that ends one, continues a line or forms a trigraph. Units stay readable."""
+    unsafe = r"[^\w .,:()\[\]/+=*^%°·'-]|\*(?=/)|(?<=/)\*"
+    return re.sub(unsafe, "_", str(value))[:100]
 
 
 def _number(value: float) -> str:

@@ -28,6 +28,7 @@ class Description:
     parameters: Parameters
     env_name: str
     input_names: list[str]
+    action_names: list[str]  # Empty if the actions have none.
     dt: float | None
     integral_limits: list[float]  # The last inputs are these integrals, and the ones before them their errors.
     directions: np.ndarray  # For each integral, the sign of each action's effect on its output.
@@ -71,6 +72,7 @@ class Description:
             parameters,
             loop.env or "an unnamed env",
             loop.inputs,
+            loop.actions if len(loop.actions) == controller.n_actions else [],
             loop.dt and loop.dt * n_repeats(loop.parts),
             loop.integral_limits,
             np.array(loop.directions or np.zeros((len(loop.integral_limits), controller.n_actions))),

@@ -41,6 +41,7 @@ def describe_env(env: gym.Env, watches: Sequence[Watch] = ()) -> Loop:
         loop = dataclasses.replace(
             loop,
             inputs=base.plant.observation_names,
+            actions=list(map(str, base.plant.signals("action"))) if base.plant.action_names else [],
             integral_limits=base.simulation.lanes.integral_limit.tolist(),
             directions=base.simulation.lanes.direction.tolist(),
             fingerprint=_fingerprint(base.plant),

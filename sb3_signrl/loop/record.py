@@ -22,6 +22,7 @@ class Loop:
     :param schedule: The disturbances, likewise.
     :param dt: The env's own sample time, if it has one.
     :param inputs: The names of a plant's observations.
+    :param actions: The names of its actions, if it gives any.
     :param integral_limits: A plant's last observations are integrals, and those before them their errors.
     :param directions: For each integral, the sign of each action's effect on its output.
     :param fingerprint: A plant's settings as text, and under "equations" a digest of its functions and all they read.
@@ -35,6 +36,7 @@ class Loop:
     schedule: list[Any] = field(default_factory=list)
     dt: float | None = None
     inputs: list[str] = field(default_factory=list)
+    actions: list[str] = field(default_factory=list)
     integral_limits: list[float] = field(default_factory=list)
     directions: list[list[float]] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
