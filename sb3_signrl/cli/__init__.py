@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import typer
 
-from sb3_signrl.cli import evaluate, experiments, export, train
+from sb3_signrl.cli import evaluate, experiments, export, report, train
 
 app = typer.Typer(
     help="Train small neural controllers with a particle swarm.",
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(evaluate.evaluate)
+app.command()(report.report)
 app.command()(experiments.compare)
 app.add_typer(experiments.reproduce, name="reproduce")
 app.command()(export.export)
