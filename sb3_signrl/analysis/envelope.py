@@ -149,7 +149,7 @@ def _physical_params(plant: Plant) -> list[str]:
     """Those that affect the motion or the measurements, as opposed to the score or the limits."""
 
     def outcome(variant: Plant) -> bytes:
-        simulation = Simulation(variant.replace(max_cost=1e30), compiled=False)
+        simulation = Simulation(variant.replace(max_cost=1e30, delay=0), compiled=False)
         lanes = simulation.lanes
         low, high = variant.action_bounds
         simulation.advance(lane=0)
