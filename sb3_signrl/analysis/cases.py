@@ -12,11 +12,11 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis.closed_loop import analyse
+from sb3_signrl.analysis.feedback import Feedback
+from sb3_signrl.analysis.linearisation import cyclic_states, equilibrium
 from sb3_signrl.analysis.trajectories import Trajectories, record_stepped
 from sb3_signrl.analysis.wrappers import control_of, frozen_copy
 from sb3_signrl.controllers.base import NotLowerable
-from sb3_signrl.linear.feedback import Feedback
-from sb3_signrl.linear.linearisation import cyclic_states, equilibrium
 from sb3_signrl.linear.sampled import SampledPlant
 from sb3_signrl.linear.systems import LinearLoop
 from sb3_signrl.loop.folding import fold
