@@ -6,7 +6,7 @@ import control
 import numpy as np
 import pytest
 
-from sb3_signrl.analysis import LinearLoop, Margins, StateSpace, margins, margins_of
+from sb3_signrl.analysis import LinearLoop, StateSpace, margins, margins_of
 from tests.test_checks_memory import CONVENTIONAL, TWO_MASS
 
 s = control.tf("s")
@@ -54,7 +54,8 @@ def test_a_loop_with_no_gain_has_unbounded_margins():
 
 
 def test_an_unstable_loop_has_no_margins():
-    assert margins_of(loop_of(0.4 / (z - 1.5))) == [Margins("u0", 0, 0, 0, 0)]
+    (found,) = margins_of(loop_of(0.4 / (z - 1.5)))
+    assert found.gain_db == found.phase_deg == found.delay == found.disk == 0
 
 
 ACC = (3.754786 * s**3 - 3.648864 * s**2 + 6.05 * s + 1) / (
