@@ -149,7 +149,7 @@ def _draw_limits(ax: Any, limits: Sequence[Limit], bounds: Sequence[float], dt: 
 
 
 def _shared_legend(figure: Figure) -> None:
-    lines = {line.get_label(): line for ax in figure.axes for line in ax.get_legend_handles_labels()[0]}
+    lines = {str(line.get_label()): line for ax in figure.axes for line in ax.get_legend_handles_labels()[0]}
     if len(lines) > 1:
         figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=6, frameon=False, fontsize=9)
 
