@@ -193,7 +193,7 @@ def arm(monkeypatch):
         Path("arm.py").write_text(ARM)
         Path("arm_constants.py").write_text(f"SPRING = {spring}")
         sys.modules.pop("arm_constants", None)
-        envs._import.cache_clear()
+        envs.import_source.cache_clear()
 
     write()
     return write

@@ -11,11 +11,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.analysis.feedback import Feedback
-from sb3_signrl.analysis.linear import LinearLoop
 from sb3_signrl.analysis.linearisation import Linearisation, at_integral_limit, cyclic_states, equilibrium, linearise
 from sb3_signrl.analysis.lqr import lqr
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.wrappers import Control, control_of, plant_of
+from sb3_signrl.linear.frequency import is_stable
+from sb3_signrl.linear.sampled import SampledPlant
+from sb3_signrl.linear.systems import LinearLoop
 from signrl_envs import Plant
 from signrl_envs.ranges import limits, nominal
 from signrl_envs.simulation.integrals import is_saturated
@@ -94,14 +95,15 @@ def check_closed_loop(
     results = []
     for set_point in set_points:
         at = plant.replace(reference=limits("set_points", set_point, plant.sizes.errors)[0])
-        result = _analyse(SampledPlant(at), control, q, r)
+        result = analyse(SampledPlant(at), control, q, r)
         if plant.dynamics:
-            result = _compared(result, _analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
+            result = _compared(result, analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
         results.append(result)
     return results
 
 
-def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoop:
+def analyse(plant: SampledPlant, control: Control, q: Any = None, r: Any = None) -> ClosedLoop:
+    """The loop at the plant's own parameters, set-point and substeps."""
     loop = Feedback(plant, control)
     states, actions, ended = _run(loop)
     tail = slice(-max(1, len(actions) // 10), None)
@@ -127,7 +129,7 @@ def _analyse(plant: SampledPlant, control: Control, q: Any, r: Any) -> ClosedLoo
             notes.append(f"Left out: {left_out} pole(s) at 1, of states that the loop cannot see or move.")
         if linear.quantised:
             notes.append("A signal is quantised. Poles and gains use its mean slope, so they hold over many counts.")
-        verdict = "stable" if abs(poles[0]) < 1 - 1e-9 else "unstable"
+        verdict = "stable" if is_stable(abs(poles[0])) else "unstable"
         details = {"poles": poles, "gains": linear.gains, "lqr_gains": lqr_gains, "linear": linear.model}
         return result(verdict, linear.z, linear.u, notes, **details)
 

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_signrl.analysis.sampled import SampledPlant
 from sb3_signrl.analysis.settling import is_unsettled, scored_states
 from sb3_signrl.analysis.trajectories import Trajectories, record
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
+from sb3_signrl.linear.sampled import SampledPlant
 from sb3_signrl.loop.layers import Role, walk
 from sb3_signrl.trained.models import as_model
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
@@ -93,12 +93,14 @@ def survival_envelope(
     if plant.asks_for("d") or not isinstance(plant.actions, int):
         for i, axis in enumerate(np.eye(n.disturbances)):
             size = 1.0 if plant.asks_for("d") else float(sampled.span[i]) / 2
+            is_named = plant.action_names and not plant.asks_for("d")
+            name = str(plant.signals("action")[i]) if is_named else f"input {i}"
             for kind, event in (("impulse", Impulse), ("step", Step)):
 
                 def pushed(size: float, event: Any = event, axis: np.ndarray = axis) -> Any:
                     return (play(event(n_steps // 4, sign * size * axis)) for sign in (1, -1))
 
-                margins.append(margin(kind, f"input {i}", "the input's units", size / 8, size * 1e6, pushed))
+                margins.append(margin(kind, name, "the input's units", size / 8, size * 1e6, pushed))
     delay = float(limits("delay", plant.delay).max())
     longest = min(MAX_DELAY - delay, n_steps // 4)
     margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay=int(d))], delay))
@@ -147,7 +149,7 @@ def _physical_params(plant: Plant) -> list[str]:
     """Those that affect the motion or the measurements, as opposed to the score or the limits."""
 
     def outcome(variant: Plant) -> bytes:
-        simulation = Simulation(variant.replace(max_cost=1e30), compiled=False)
+        simulation = Simulation(variant.replace(max_cost=1e30, delay=0), compiled=False)
         lanes = simulation.lanes
         low, high = variant.action_bounds
         simulation.advance(lane=0)
