@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,14 +55,22 @@ class Scenario:
     """
     A plant and its disturbances, behind the wrappers of an env that change observations or actions.
 
+    :param at: The settings in which the plant differs from the env's own.
     :param is_linear: Whether only what bears on the linearised loop varies.
     """
 
     def __init__(
-        self, source: gym.Env, plant: Plant, schedule: Sequence[Event], n_steps: int, is_linear: bool = False
+        self,
+        source: gym.Env,
+        plant: Plant,
+        at: Mapping[str, Any],
+        schedule: Sequence[Event],
+        n_steps: int,
+        is_linear: bool,
     ) -> None:
         self.source = source
         self.plant = plant
+        self.at = at
         self.schedule = tuple(schedule)
         self.n_steps = n_steps
         self.is_linear = is_linear
@@ -83,7 +91,7 @@ class Scenario:
         source = frozen_copy(self.source)
         base: Any = source.unwrapped
         base.render_mode = None
-        if self.plant is not self.source.unwrapped.plant:  # type: ignore[attr-defined]
+        if self.at:
             PlantEnv.__init__(base, self.plant)  # A subclass keeps its own methods.
         env: gym.Env = gym.wrappers.TimeLimit(base, self.n_steps)
         if self.schedule:
@@ -137,7 +145,9 @@ class Case:
         return Lineariser(self.scenario, controller, vec_normalize).linearise(self)
 
     def __repr__(self) -> str:
-        words = [f"{name} = {value:.4g}" for name, value in self.values.items()]
+        stated = {name: getattr(value, "__name__", value) for name, value in self.scenario.at.items()}
+        searched = {name: f"{value:.4g}" for name, value in self.values.items()}
+        words = [f"{name} = {value}" for name, value in (stated | searched).items()]
         if self.scenario.is_noisy:
             words.append(f"noise seed {self.seed}")
         return ", ".join(words) or "the only case"

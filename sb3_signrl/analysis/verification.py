@@ -13,6 +13,7 @@ from sb3_signrl.analysis import worst_case
 from sb3_signrl.analysis.cases import Case, Lineariser, Player, Scenario
 from sb3_signrl.analysis.margins import margins_of
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
+from sb3_signrl.linear.frequency import is_stable
 from sb3_signrl.linear.systems import LinearLoop
 from sb3_signrl.loop.layers import Role, walk
 from sb3_signrl.trained.models import as_model
@@ -158,7 +159,6 @@ class _Trial:
         except ValueError as error:  # The other specs are still worth knowing.
             unknown = [_Outcome(math.nan, math.inf, f"not measured: {error}")] * len(specs)
             self.measure = lambda case: unknown
-            self.usual_cases = 1
 
     def tried(self, case: Case) -> list[_Outcome]:
         if case not in self.outcomes:
@@ -169,7 +169,9 @@ class _Trial:
         """Half of the cases go to the survey. The specs share the rest."""
         points = worst_case.survey(len(self.scenario.free), math.ceil(n_cases / 2), seed)
         for point in points:
-            self.tried(self.scenario.case(*point))
+            outcomes = self.tried(self.scenario.case(*point))
+            if self.scenario.is_linear and all(outcome.ratio == math.inf for outcome in outcomes):
+                return  # Nothing is worse, and a case with no equilibrium takes a long run.
         # A settling time moves in jumps, so its ratio leads the way. Its value then gets a search too.
         aims = [(i, by_ratio) for by_ratio in (True, False) for i in range(len(self.specs))]
         aims = [(i, by_ratio) for i, by_ratio in aims if by_ratio or isinstance(self.specs[i], TimeSpec)]
@@ -235,7 +237,8 @@ def _loop_values(specs: Sequence[LoopSpec], linear: LinearLoop, plant: Plant) ->
 
     def value(spec: LoopSpec) -> float:
         if isinstance(spec, Stable):
-            return float(np.abs(linear.poles()).max(initial=0.0))
+            radius = float(np.abs(linear.poles()).max(initial=0.0))
+            return radius if is_stable(radius) else max(radius, 1.0)  # Rounding must not pass a pole at 1.
         name = next(name for cls, name in _MARGINS.items() if isinstance(spec, cls))
         return float(min(getattr(margins[i], name) for i in spec.places(plant)))
 
@@ -254,7 +257,7 @@ def _groups(env: gym.Env) -> list[tuple[Scenario, list[Any]]]:
         with np.printoptions(floatmode="unique"):
             key = repr((sorted(at.items()), schedule, n_steps, is_linear))
         if key not in groups:
-            groups[key] = (Scenario(env, variant, schedule, n_steps, is_linear), [] if is_linear else [None])
+            groups[key] = (Scenario(env, variant, at, schedule, n_steps, is_linear), [] if is_linear else [None])
         return groups[key][1]
 
     specs_in({}, plant, own, n_steps, False)
