@@ -10,9 +10,12 @@ import control
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3 import SAC
+from stable_baselines3 import A2C, SAC
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import PID, SIGNRL, Uniform, analysis, specs
+from sb3_signrl.cli import app
+from sb3_signrl.cli.evaluate import load_baseline
 from signrl_envs import DisturbanceWrapper, Impulse, Step
 from tests.helpers import weights
 from tests.test_cli import signrl  # noqa: F401
@@ -268,9 +271,8 @@ def test_training_to_specs_resumes_exactly():
     np.testing.assert_array_equal(weights(loaded), weights(model))
 
 
+@pytest.mark.filterwarnings("ignore:.*not the plant that")
 def test_evaluate_exits_with_3_on_a_failed_spec(trained, signrl, capsys):  # noqa: F811
-    from sb3_signrl.cli import app
-
     Path("mass.py").write_text(SOURCE)
     trained.save("model.zip")
     command = "evaluate model.zip --env mass.py:demanding"
@@ -280,3 +282,12 @@ def test_evaluate_exits_with_3_on_a_failed_spec(trained, signrl, capsys):  # noq
     assert "has no 'hard'" in signrl(f"{command} --baseline mass.py:hard", fails=True)
     assert app(f"{command} --env-kwarg mass=5.0 --baseline model.zip".split(), standalone_mode=False) == 3
     assert re.search(r"settling time of position.*FAIL.*FAIL", capsys.readouterr().out)
+
+
+def test_a_saved_baseline_takes_along_the_statistics_beside_it():
+    normalizer = VecNormalize(DummyVecEnv([DEMANDING.make]))
+    model = A2C("MlpPolicy", normalizer, seed=0).learn(20)
+    model.save("model.zip")
+    normalizer.save("vecnormalize.pkl")
+    result = analysis.verify(model, DEMANDING, load_baseline("model.zip"), n_cases=4)
+    assert [row.worst for row in result.baseline.rows] == [row.worst for row in result.rows]

@@ -17,7 +17,7 @@ from sb3_signrl.experiments.runs import Run
 from sb3_signrl.loop import plain
 from sb3_signrl.loop.describing import describe_env
 from sb3_signrl.signrl import SIGNRL
-from sb3_signrl.trained.loops import loop_of, needs_statistics
+from sb3_signrl.trained.loops import needs_statistics, saved_loop
 from signrl_envs import DisturbanceWrapper
 
 
@@ -39,7 +39,7 @@ class Saved(NamedTuple):
         if not chosen:
             envs.check_not_moved(self.env or "", "Pass --env with its new path.")
         with self.make_env() as env:
-            changes = loop_of(self.model).changes_to(describe_env(env))
+            changes = saved_loop(self.model).changes_to(describe_env(env))
         if not changes:
             return
         message = f"{self.env} is not the plant that the model was trained on: {'; '.join(changes)}."
@@ -63,7 +63,7 @@ def load(
     """
     path = path / "model.zip" if path.is_dir() else path
     model = open_model(path, trusted=trusted)
-    loop = loop_of(model)
+    loop = saved_loop(model)
     folder = path.parent.parent if path.parent.name == "checkpoints" else path.parent
     run = Run.read(folder) if (folder / "run.json").is_file() else None
     if run and run.made(saving.read_model(path)[1]):

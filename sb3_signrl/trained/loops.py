@@ -19,7 +19,7 @@ def loop_of(model: Any, vec_normalize: VecNormalize | None = None) -> Loop:
 
     :param vec_normalize: The statistics that it was trained with, if they are neither in its file nor in its env.
     """
-    loop = _saved_loop(model)
+    loop = saved_loop(model)
     if not loop.complete and getattr(model, "env", None) is not None:
         live = rollout.describe(model.env)
         loop = live if live.statistics or not loop.parts else loop
@@ -40,7 +40,7 @@ def loop_of(model: Any, vec_normalize: VecNormalize | None = None) -> Loop:
 def needs_statistics(model: Any) -> bool | None:
     """Whether a model with no complete record was trained under VecNormalize, or None if its file does not tell."""
     if hasattr(model, "loop"):
-        return LOST_STATISTICS in _saved_loop(model).parts
+        return LOST_STATISTICS in saved_loop(model).parts
     if isinstance(model, OffPolicyAlgorithm):
         return None
     # SB3 leaves this trace of any VecNormalize. Our A2C baseline uses one for rewards only.
@@ -51,7 +51,7 @@ def parts_to_apply(model: Any, present: Sequence[Part], vec_normalize: VecNormal
     """The parts of the model's loop that are not `present` already. One that cannot be applied is refused."""
     loop = loop_of(model, vec_normalize)
     absent = loop.absent_from(present)
-    if Unknown in map(type, absent) and not _saved_loop(model).complete and model.env is not None:
+    if Unknown in map(type, absent) and not saved_loop(model).complete and model.env is not None:
         # Only SIGNRL watches its wrappers as it trains. This trial resets the env, which SB3 must be told.
         model.set_env(model.env, force_reset=True)
         absent = rollout.describe(model.env, trial=True).absent_from(present)
@@ -61,6 +61,7 @@ def parts_to_apply(model: Any, present: Sequence[Part], vec_normalize: VecNormal
     return absent
 
 
-def _saved_loop(model: Any) -> Loop:
+def saved_loop(model: Any) -> Loop:
+    """What the model itself records, which may be incomplete."""
     saved = getattr(model, "loop", None) or Loop(complete=False)
     return saved if isinstance(saved, Loop) else Loop.from_data(saved)
