@@ -33,7 +33,7 @@ def survey(n_axes: int, n_points: int, seed: int) -> list[Point]:
 
 def _corners(n_axes: int, rng: np.random.Generator) -> Iterator[tuple[float, ...]]:
     """Each corner once, in a random order."""
-    seen = set()
+    seen: set[tuple[float, ...]] = set()
     while len(seen) < 2**n_axes:
         corner = tuple(rng.integers(2, size=n_axes).astype(float).tolist())
         if corner not in seen:
