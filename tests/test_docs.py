@@ -17,6 +17,7 @@ EXAMPLES = {
     "maglev.py": r"robust: stable, survives (9\d|100)%",
     "mixing_tank.py": r"error: -?0\.\d+ Pa, -?0\.00\d+ K",
 }
+RUN_ELSEWHERE = {ROOT / "examples/two_mass_specs.py"}  # Its own test checks the controller that it trains.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,7 +29,9 @@ def test_the_code_of_a_page_runs(page):
     python("page.py")
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
+@pytest.mark.parametrize(
+    "example", sorted({*ROOT.glob("examples/*.py")} - RUN_ELSEWHERE), ids=lambda example: example.name
+)
 def test_an_example_reports_success(example):
     assert re.search(EXAMPLES[example.name], python(example))
 

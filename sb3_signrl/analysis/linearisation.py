@@ -66,15 +66,7 @@ def linearise(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisatio
     x = z[:n]
     u = loop.act(z)[0]
     scale, y_scale = loop.scales(z, u)
-    following = plant.step(x, u)
-
-    def step(point: np.ndarray) -> np.ndarray:
-        # Unwrapped, and at its own size, which tells `jacobian` how much rounding to expect.
-        return following + plant.difference(plant.step(point[:n], point[n:]), following)
-
-    ab, plant_quantised = jacobian(step, np.append(x, u), np.append(scale[:n], plant.span / 2))
-    plant_a, plant_b = np.hsplit(ab, [n])
-    plant_c, sensor_quantised = jacobian(plant.observe, x, scale[:n])
+    (plant_a, plant_b, plant_c, _, _), plant_quantised = plant.slopes(x, u, scale[:n])
     law, law_quantised = _controller(loop, z, np.append(y_scale, scale[n:]))
 
     a = np.block([[plant_a, np.zeros((n, len(law.a)))], [law.b @ plant_c, law.a]])
@@ -95,7 +87,7 @@ def linearise(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisatio
         delay=delay,
         open_loop=subspace.system(a, b, gains, dt).delayed(delay),
     )
-    quantised = plant_quantised or sensor_quantised or law_quantised
+    quantised = plant_quantised or law_quantised
     return Linearisation(z, u, a, b, gains, scale, cyclic, constant, subspace, plant_subspace, model, quantised)
 
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from sb3_signrl.linear.systems import StateSpace
 from signrl_envs import Plant
 from signrl_envs.ranges import limits, nominal
+from signrl_envs.simulation.derivatives import jacobian
 from signrl_envs.simulation.simulator import Simulation
 
 
@@ -68,6 +70,20 @@ class SampledPlant:
         scale = np.maximum(scale, 1e-3 * np.abs(z))
         # What no action moves has no scale of its own.
         return np.where(scale > 1e-12 * scale.max(), scale, 1.0)
+
+    def slopes(self, z: np.ndarray, u: np.ndarray, scale: np.ndarray) -> tuple[StateSpace, bool]:
+        """The system from the action to the observation, and whether it holds a quantiser."""
+        n = len(z)
+        following = self.step(z, u)
+
+        def step(point: np.ndarray) -> np.ndarray:
+            # Unwrapped, and at its own size, which tells `jacobian` how much rounding to expect.
+            return following + self.difference(self.step(point[:n], point[n:]), following)
+
+        ab, plant_quantised = jacobian(step, np.append(z, u), np.append(scale, self.span / 2))
+        c, sensor_quantised = jacobian(self.observe, z, scale)
+        system = StateSpace(ab[:, :n], ab[:, n:], c, np.zeros((len(c), len(u))), self.plant.sample_time)
+        return system, plant_quantised or sensor_quantised
 
     def _advance(self, simulation: Simulation, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         lanes = simulation.lanes

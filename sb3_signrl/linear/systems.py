@@ -20,14 +20,22 @@ class StateSpace(NamedTuple):
         """With a delay at its inputs. The inputs in transit are further states, oldest first."""
         if not n_samples:
             return self
+        a, b, c = with_delay(self.a, self.b, self.c, n_samples)
         n, m = self.b.shape
-        size = n + n_samples * m
-        between = (n_samples - 1) * m
-        a = np.eye(size, k=m)
-        a[:n] = np.hstack([self.a, self.b, np.zeros((n, between))])
-        b = np.eye(size, m, k=m - size)
-        c = np.hstack([self.c, self.d, np.zeros((len(self.c), between))])
+        c[:, n : n + m] = self.d
         return StateSpace(a, b, c, np.zeros_like(self.d), self.dt)
+
+
+def with_delay(a: np.ndarray, b: np.ndarray, c: np.ndarray, n_samples: int) -> tuple[np.ndarray, ...]:
+    """`StateSpace.delayed` for d = 0. Any leading axes are for a batch of systems."""
+    if not n_samples:
+        return a, b, c
+    *batch, n, m = b.shape
+    size = n + n_samples * m
+    long_a = np.tile(np.eye(size, k=m), (*batch, 1, 1))
+    long_a[..., :n, : n + m] = np.concatenate([a, b], axis=-1)
+    long_b = np.tile(np.eye(size, m, k=m - size), (*batch, 1, 1))
+    return long_a, long_b, np.concatenate([c, np.zeros((*c.shape[:-1], size - n))], axis=-1)
 
 
 @dataclass(frozen=True)

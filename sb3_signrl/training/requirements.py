@@ -14,6 +14,7 @@ from sb3_signrl.rollout import Access
 from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Scene, describe
+from sb3_signrl.training.loop_specs import LoopJudge
 from signrl_envs import DisturbanceWrapper, Plant
 from signrl_envs.plant import no_cost
 from signrl_envs.simulation.calibration import CRASH_FACTOR, calibrate
@@ -51,6 +52,7 @@ class SpecBackend(Backend):
         self.name = inner.name
         self.plant = plant = scene.plant
         self.fine = FINE_FACTOR * plant.max_steps * calibrate(plant).crash_cost / CRASH_FACTOR
+        self.loops = LoopJudge(plant, controller)
         self.scenarios: dict[tuple, _Scenario] = {}
         for spec in plant.specs:
             if isinstance(spec, TimeSpec):
@@ -64,18 +66,26 @@ class SpecBackend(Backend):
 
     def run(self, parameters: Parameters, jobs: Jobs) -> Episodes:
         episodes = None
+        rows, which = np.unique(jobs.which, return_inverse=True)
+        all_ratios = [self.loops.graded(parameters.take(rows), AIM)[:, which]]
         fines = np.zeros(len(jobs.seeds))
         for scenario in self.scenarios.values():
             played, ratios, crashes = _play(scenario, parameters, jobs)
-            fines += self.fine * np.log(np.maximum(ratios / AIM, 1.0)).sum(axis=0)
-            if self.plant.cost is no_cost:
-                fines += ROOM_SHARE * self.fine * np.minimum(ratios, 1.0).sum(axis=0)
+            all_ratios.append(ratios)
             if scenario.backend is self.inner:
                 episodes = played
             else:
                 fines -= crashes
+        fines += self._fines(np.vstack(all_ratios))
         episodes = episodes or self.inner.run(parameters, jobs)
         return episodes._replace(returns=episodes.returns - fines)
+
+    def _fines(self, ratios: np.ndarray) -> np.ndarray:
+        """The total for each column of ratios[spec]."""
+        fines = np.log(np.maximum(ratios / AIM, 1.0))
+        if self.plant.cost is no_cost:
+            fines += ROOM_SHARE * np.minimum(ratios, 1.0)
+        return self.fine * fines.sum(axis=0)
 
     def misses(self, parameters: Parameters) -> list[Miss]:
         """The specs that a controller misses on fresh episodes, with their worst ratios."""
@@ -84,6 +94,7 @@ class SpecBackend(Backend):
         for scenario in self.scenarios.values():
             scenario.backend.lift_time_limit()
             worst += zip(scenario.specs, _play(scenario, parameters, jobs)[1].max(axis=1).tolist(), strict=True)
+        worst += zip(self.loops.specs, self.loops.ratios(parameters)[:, 0].tolist(), strict=True)
         return [Miss(spec.describe(self.plant), ratio) for spec, ratio in worst if ratio >= 1]
 
     def commit(self, episodes: Episodes) -> None:
@@ -118,7 +129,7 @@ def spec_scene(access: Access, controller: Controller) -> Scene | None:
 
 def in_words(misses: Sequence[Miss]) -> str:
     def size(ratio: float) -> str:
-        return "the loop fails" if ratio >= WORST_RATIO else f"{ratio:.3g} times what is allowed"
+        return "the loop fails" if ratio >= WORST_RATIO else f"{ratio:.4g} times what is allowed"
 
     listed = "; ".join(f"{miss.spec}, {size(miss.ratio)}" for miss in misses)
     return f"The controller misses {len(misses)} spec(s): {listed}. Train longer, try another policy, or relax them."
