@@ -11,6 +11,9 @@ nav:
   - compiling.md
   - loop.md
   - checking.md
+  - specs.md
+  - margins.md
+  - report.md
   - scaling.md
   - export.md
   - cli.md
