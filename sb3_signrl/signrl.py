@@ -127,7 +127,8 @@ class SIGNRL(BaseAlgorithm):
             Head.of(env.action_space)  # Before SB3's own assertion, which names no remedy.
         elif _init_setup_model:
             raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")
-        if isinstance(policy, PID | ControlLaw) and env is not None:
+        if isinstance(policy, PID | ControlLaw):
+            assert env is not None
             env = self._wrap_env(env, verbose)
             policy, policy_kwargs = structured_policy(policy, env, policy_kwargs)
         super().__init__(
