@@ -84,21 +84,21 @@ class _OnError(TimeSpec):
     state: Choice = None
 
     def describe(self, plant: Plant) -> str:
-        return self.name or f"{self.title} of {self._signal(plant).name}"
+        return self.name or f"{self.title} of {self.signal(plant).name}"
 
     def check(self, plant: Plant) -> None:
         if self.state is None and not plant.output:
             raise ValueError(f"{self._called()} needs a signal. Give the plant an `output`, or the spec a `state`.")
         if self.state is not None and self.output is not None:
             raise ValueError(f"{self._called()} has both `output` and `state`. Give one.")
-        self._signal(plant)
+        self.signal(plant)
 
-    def _signal(self, plant: Plant) -> _Chosen:
+    def signal(self, plant: Plant) -> _Chosen:
         return _chosen(plant, "output", self.output) if self.state is None else _chosen(plant, "state", self.state)
 
-    def _errors(self, played: Any, plant: Plant) -> np.ndarray:
+    def errors(self, played: Any, plant: Plant) -> np.ndarray:
         """As [signal][episode][step]."""
-        places = self._signal(plant).places
+        places = self.signal(plant).places
         if self.state is not None:
             return np.array([-played.states[:, :, i] for i in places])
         return np.array([played.references[:, :, i] - played.outputs[:, :, i] for i in places])
@@ -118,13 +118,13 @@ class _OnStep(_OnError):
                 f"{self._called()} needs one step, but `reference` is a function. Add at={{'reference': ...}}."
             )
 
-    def _step_sizes(self, errors: np.ndarray, plant: Plant) -> np.ndarray:
+    def step_sizes(self, errors: np.ndarray, plant: Plant) -> np.ndarray:
         """A share of a step near 0 could never be met, so a step counts as at least a tenth of the largest."""
         return np.maximum(np.abs(errors[:, :, 0]), self._largest_steps(plant)[:, None] / 10)
 
     def _largest_steps(self, plant: Plant) -> np.ndarray:
         steps = plant.largest_steps if self.state is None else np.abs(limits("start", plant.start)).max(axis=0)
-        return steps[self._signal(plant).places]
+        return steps[self.signal(plant).places]
 
     def _check_steps(self, plant: Plant) -> None:
         if not self._largest_steps(plant).all():
@@ -145,9 +145,9 @@ class Overshoot(_OnStep):
         self._check_steps(plant)
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
-        errors = self._errors(played, plant)
+        errors = self.errors(played, plant)
         beyond = np.where(errors[:, :, 0] >= 0, -errors.min(axis=2), errors.max(axis=2))
-        return np.maximum(beyond / self._step_sizes(errors, plant), 0.0).max(axis=0)
+        return np.maximum(beyond / self.step_sizes(errors, plant), 0.0).max(axis=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,14 +166,14 @@ class _Settles(_OnStep):
         return np.where(np.isnan(shares[:, -1]), np.nan, times)
 
     def ratios(self, played: Any, plant: Plant) -> np.ndarray:
-        return self._shares(played, plant)[:, _steps(self.limit, plant) :].max(axis=1)
+        return self._shares(played, plant)[:, last_sample(self.limit, plant) :].max(axis=1)
 
     def _shares(self, played: Any, plant: Plant) -> np.ndarray:
         """Of the band, as [episode][step] from the event on."""
         raise NotImplementedError
 
     def _check_time(self, plant: Plant, event: int) -> None:
-        if event + _steps(self.limit, plant) >= plant.max_steps:
+        if event + last_sample(self.limit, plant) >= plant.max_steps:
             left = (plant.max_steps - event) * plant.sample_time
             raise ValueError(
                 f"{self._called()} cannot be seen in the {left:g} {plant.time_unit} that follow. Raise `max_steps`."
@@ -202,8 +202,8 @@ class SettlingTime(_Settles):
             self._check_steps(plant)
 
     def _shares(self, played: Any, plant: Plant) -> np.ndarray:
-        errors = self._errors(played, plant)
-        band = self.within or self.band * self._step_sizes(errors, plant)[:, :, None]
+        errors = self.errors(played, plant)
+        band = self.within or self.band * self.step_sizes(errors, plant)[:, :, None]
         return (np.abs(errors) / band).max(axis=0)
 
 
@@ -235,7 +235,7 @@ class Recovery(_Settles):
         self._check_time(plant, event=plant.max_steps // 2)
 
     def _shares(self, played: Any, plant: Plant) -> np.ndarray:
-        return np.abs(self._errors(played, plant)[:, :, plant.max_steps // 2 :]).max(axis=0) / self.within
+        return np.abs(self.errors(played, plant)[:, :, plant.max_steps // 2 :]).max(axis=0) / self.within
 
 
 @dataclass(frozen=True)
@@ -245,10 +245,10 @@ class SteadyStateError(_OnError):
     title = "steady-state error"
 
     def unit(self, plant: Plant) -> str:
-        return self._signal(plant).unit
+        return self.signal(plant).unit
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
-        errors = self._errors(played, plant)
+        errors = self.errors(played, plant)
         return np.abs(errors[:, :, -max(errors.shape[2] // 10, 1) :].mean(axis=2)).max(axis=0)
 
 
@@ -267,22 +267,22 @@ class Peak(TimeSpec):
     title = "peak"
 
     def describe(self, plant: Plant) -> str:
-        return self.name or f"peak of {self._signal(plant).name}" + (f" about {self.about:g}" if self.about else "")
+        return self.name or f"peak of {self.signal(plant).name}" + (f" about {self.about:g}" if self.about else "")
 
     def unit(self, plant: Plant) -> str:
-        return self._signal(plant).unit
+        return self.signal(plant).unit
 
     def check(self, plant: Plant) -> None:
-        self._signal(plant)
+        self.signal(plant)
         if not is_finite(self.about):
             raise ValueError(f"`about` of Peak is {self.about!r}. Give a finite number.")
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
-        chosen = self._signal(plant)
+        chosen = self.signal(plant)
         signal = getattr(played, f"{chosen.kind}s")[:, :, chosen.places[0]]
         return np.maximum(signal.max(axis=1) - self.about, self.about - signal.min(axis=1))
 
-    def _signal(self, plant: Plant) -> _Chosen:
+    def signal(self, plant: Plant) -> _Chosen:
         kinds = [kind for kind in ("state", "output", "action") if getattr(self, kind) is not None]
         if len(kinds) != 1:
             raise ValueError(f"{self._called()} needs one signal. Give one of `state`, `output` and `action`.")
@@ -409,7 +409,7 @@ def _chosen(plant: Plant, kind: str, choice: Choice) -> _Chosen:
     return _Chosen(kind, [int(place)], *signals[place])
 
 
-def _steps(time: float, plant: Plant) -> int:
+def last_sample(time: float, plant: Plant) -> int:
     """The last sample at or before a time."""
     return math.floor(time / plant.sample_time + 1e-9)
 

@@ -15,7 +15,7 @@ from signrl_envs.specs import (
     Spec,
     SteadyStateError,
     TimeSpec,
-    _steps,
+    last_sample,
     plant_at,
 )
 
@@ -40,25 +40,25 @@ def spec_limits(played: Trajectories, plant: Plant, specs: Sequence[Spec] | None
 def _limits(spec: Spec, played: Trajectories, plant: Plant) -> Iterator[Limit]:
     n_steps = played.states.shape[1]
     if isinstance(spec, Peak):
-        kind, (place,), *_ = spec._signal(plant)
+        kind, (place,), *_ = spec.signal(plant)
         for side in (-1, 1):
             yield Limit(kind, place, 0, np.full(n_steps, spec.about + side * spec.limit))
     if not isinstance(spec, Overshoot | SettlingTime | Recovery | SteadyStateError):
         return
-    kind, places, *_ = spec._signal(plant)
-    errors = spec._errors(played, plant)
+    kind, places, *_ = spec.signal(plant)
+    errors = spec.errors(played, plant)
     for k, place in enumerate(places):
         target = played.references[0, :, place] if kind == "output" else np.zeros(n_steps)
         sides = [-1, 1]
         if isinstance(spec, Overshoot):
             first = 0
-            width = spec.limit * spec._step_sizes(errors, plant)[k, 0]
+            width = spec.limit * spec.step_sizes(errors, plant)[k, 0]
             sides = [1 if errors[k, 0, 0] >= 0 else -1]
         elif isinstance(spec, SettlingTime):
-            first = _steps(spec.limit, plant)
-            width = spec.within or spec.band * spec._step_sizes(errors, plant)[k, 0]
+            first = last_sample(spec.limit, plant)
+            width = spec.within or spec.band * spec.step_sizes(errors, plant)[k, 0]
         elif isinstance(spec, Recovery):
-            first = plant.max_steps // 2 + _steps(spec.limit, plant)
+            first = plant.max_steps // 2 + last_sample(spec.limit, plant)
             width = spec.within
         else:
             first = n_steps - max(n_steps // 10, 1)
