@@ -38,7 +38,8 @@ class Schedule(NamedTuple):
     first_step: float
     largest_step: float
     annealing_age: float  # The smallest step allowed has halved by this age.
-    length: float  # The phase is over when it stalls after this age, and at twice this age in any case.
+    length: float  # The phase is over when it stalls after this age...
+    overtime: float = 2.0  # ...and at so many times that age in any case.
     patience: float = 1.5  # It has stalled once its steps grow by this factor with no improvement that matters.
     first_greed: float = 2.0  # The power of the leads that weigh the leader's blend.
     last_greed: float = 2.0
@@ -49,7 +50,7 @@ SCHEDULES = {
     Phase.WIDE: Schedule(
         1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
-    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=45, length=100),
+    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=25, length=100, overtime=5),
     Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
     Phase.REFINING: Schedule(0.2, largest_step=2.0, annealing_age=300, length=math.inf),
 }
@@ -86,7 +87,7 @@ class Attempt(NamedTuple):
 
     @property
     def phase_is_over(self) -> bool:
-        return self.phase_age >= self.schedule.length * (1 if self.has_stalled else 2)
+        return self.phase_age >= self.schedule.length * (1 if self.has_stalled else self.schedule.overtime)
 
     @property
     def has_ended(self) -> bool:

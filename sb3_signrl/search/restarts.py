@@ -12,7 +12,7 @@ from sb3_signrl.search.state import SearchState
 # The scout's steps for each of the main swarm's.
 OPENING_SHARE = 1 / 3
 TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind, and for any once the champion is confirmed.
-CLOSE_SHARE = 3.0  # For one that is close behind a linear law, which it has the room to pass.
+CLOSE_SHARE = 1.0  # For one that is close behind a linear law, which it has the room to pass.
 LATER_SHARE = 0.5  # While the main swarm is being refined.
 STALLED_SHARE = 3.0
 
