@@ -45,7 +45,7 @@ PHYSICS = {
 }
 ABLATION_ENVS = ("Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 ABLATION_PLANTS = {"hover": 10_000_000, "crazyflie": 15_000_000, "swing_up": 30_000_000}
-SEEDS_PER_PLANT_SEED = 10
+SEEDS_PER_PLANT_SEED = 5
 
 # Each changes one thing. A name with a dot is within `sb3_signrl.search`, and any other is a hyperparameter.
 VARIANTS = {
@@ -172,7 +172,7 @@ def ablation_cell(group):
         return f"{n_quiet} ({np.median([run['xi'] for run in group]):.1f})"
     if "cost" in group[0]:
         n_failed = sum(run["n_failed"] for run in group)
-        return f"{np.median([run['cost'] for run in group]):.3g}" + (f" ({n_failed} failed)" if n_failed else "")
+        return f"{np.median([run['cost'] for run in group]):.4g}" + (f" ({n_failed} failed)" if n_failed else "")
     returns = np.sort([run["return"] for run in group])
     return f"{np.median(returns):.1f} ({returns[: math.ceil(len(returns) / 10)].mean():.0f})"
 
