@@ -18,6 +18,7 @@ STALLED_SHARE = 3.0
 
 HEAD_START = 12  # Generations of the first swarm, before any scout plays.
 OPENING = 15  # A linear start has shown its worth after the steps of this many of the main swarm's generations.
+BURIED = 0.01  # A climb below this share of the score says nothing yet, as while every episode crashes.
 MOST_BEATEN = 4  # After so many scouts have lost, the champion is taken to be the best there is.
 WIDEST_GAP = 0.2  # At the latest end of its first phase, a scout may trail by this share of the champion's scale...
 GAP_HALVES = 100  # ...which halves in every so many generations.
@@ -66,6 +67,8 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
 
 def _is_hopeless(scout: Attempt, main: Attempt, gap: float) -> bool:
     is_linear = scout.phase == Phase.LINEAR
+    if is_linear and scout.record.scale < BURIED * abs(scout.record.level):
+        return False
     has_opened = scout.record.steps >= OPENING * len(main.swarm.position) * main.episode_length
     if is_linear and has_opened and gap > scout.record.level - scout.record.first:  # It is not even halfway.
         return True
