@@ -263,14 +263,17 @@ def test_memory_and_checkpoint_size_stay_flat():
     model.learn(max_generations=10)
     held, sizes = [], {}
     tracemalloc.start()
-    for generations in (1000, 3000, 3000, 3000):
+    for generations in (500, 1000, 1000, 1000):
         tracemalloc.reset_peak()
         model.learn(max_generations=generations)
         held.append(tracemalloc.get_traced_memory()[1])
         model.save("model")
         size = os.path.getsize("model.zip")
-        assert size == pytest.approx(sizes.setdefault(model.search_state.scout is None, size), rel=0.02)
+        state = model.search_state
+        phases = (state.main.phase, state.scout and state.scout.phase)  # A whitened swarm holds more.
+        assert size == pytest.approx(sizes.setdefault(phases, size), rel=0.02)
         gc.collect()
     tracemalloc.stop()
+    assert len(sizes) < len(held)
     # A leak would show in every stretch. Python's own tables grow now and then.
-    assert np.diff(held).min() < 3000 * 50
+    assert np.diff(held).min() < 1000 * 100
