@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from benchmarks.plants import oven
 from sb3_signrl import PID, SIGNRL, ControlLaw, Uniform
-from sb3_signrl.rollout.base import Rules
+from sb3_signrl.rollout.base import Jobs, Rules
 from tests.helpers import ROOT, Faulty, Target, import_or_skip, weights
 
 ray = import_or_skip("ray")
@@ -118,7 +118,7 @@ def test_running_out_of_memory_is_retried(monkeypatch):
 
 def test_an_actor_replaced_between_calls_is_prepared_again():
     controller, parameters = SIGNRL("MlpPolicy", Target()).policy.lower()
-    episode = (parameters, np.zeros(1, np.int64), np.ones(1, np.int64))
+    episode = (parameters, Jobs.unmarked(np.zeros(1, np.int64), np.ones(1, np.int64)))
     with contextlib.closing(RayVecEnv([Target])) as venv:
         workers = venv.connect_workers()
         workers.call_all("prepare", controller, Rules())

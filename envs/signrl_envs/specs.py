@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from signrl_envs.ranges import Values, is_finite, limits
-from signrl_envs.schedule import Event, Step
 
 if TYPE_CHECKING:
     from signrl_envs.plant import Plant
+    from signrl_envs.schedule import Event
 
 type Choice = int | str | None
 
@@ -222,6 +222,8 @@ class Recovery(_Settles):
     title = "recovery"
 
     def schedule(self, plant: Plant) -> tuple[Event, ...]:
+        from signrl_envs.schedule import Step  # It imports Numba, which describing a plant does not need.
+
         return (Step(plant.max_steps // 2, self.load),)
 
     def check(self, plant: Plant) -> None:
