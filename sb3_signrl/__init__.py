@@ -7,6 +7,7 @@ import signrl_envs
 from signrl_envs import specs
 
 if TYPE_CHECKING:
+    from sb3_signrl.identification import Fit, fit
     from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
     from sb3_signrl.search.settings import PAPER_HYPERPARAMS
     from sb3_signrl.signrl import SIGNRL
@@ -31,6 +32,7 @@ __all__ = [
     "SIGNRL",
     "ControlLaw",
     "DisturbanceWrapper",
+    "Fit",
     "Impulse",
     "LinearPolicy",
     "MlpPolicy",
@@ -42,6 +44,7 @@ __all__ = [
     "RecurrentPolicy",
     "Step",
     "Uniform",
+    "fit",
     "loop_of",
     "specs",
 ]
@@ -50,6 +53,8 @@ _HOMES = {
     "SIGNRL": "signrl",
     "PAPER_HYPERPARAMS": "search.settings",
     "loop_of": "trained.loops",
+    "fit": "identification",
+    "Fit": "identification",
     "PID": "structured",
     "ControlLaw": "structured",
 }

@@ -1,0 +1,102 @@
+"""The steps of a fit, from checked logs to its result."""
+
+import math
+
+import numpy as np
+
+from sb3_signrl.identification import diagnosis
+from sb3_signrl.identification.logs import Channel, Log
+from sb3_signrl.identification.predictor import Predictor
+from sb3_signrl.identification.result import Fit
+from sb3_signrl.identification.search import Search
+from sb3_signrl.identification.uncertainty import uncertainty
+from sb3_signrl.identification.unknowns import DELAY, Layout, Parameters
+from sb3_signrl.identification.validation import Comparison, compare
+from signrl_envs import Plant
+
+
+def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: list[Channel], holdout: float) -> Fit:
+    layout = Layout(parameters, plant.sizes.states, len(logs), _spread(logs, channels))
+    _check_count(layout, logs)
+    search = Search(Predictor(plant, channels), layout, logs)
+    vector = search.run()
+
+    wanted = np.concatenate([layout.params, layout.delay[: search.has_fractions]])
+    others = np.concatenate([layout.starts.ravel(), search.noise, layout.start_noise])
+    doubt = uncertainty(search.exact, vector, wanted, others)
+    slopes = np.append(parameters.slopes(vector[layout.params]), 1.0)
+    padding = (0, len(slopes) - len(wanted))  # The last place is the delay's, whether or not it has an error.
+    covariance = np.pad(doubt.covariance, padding) * np.outer(slopes, slopes)
+    flat = np.pad(doubt.flat, [(0, 0), padding]) * slopes
+
+    delay = vector[layout.delay[0]]
+    notes = []
+    if abs(delay - round(delay)) > max(3 * math.sqrt(covariance[-1, -1]), 0.05):
+        notes.append(f"The dead time is {delay:.2f} samples. The fitted plant has the nearest whole number.")
+    elif search.has_fractions:
+        vector = search.with_whole_delay(vector)
+
+    names = [*parameters.names, DELAY]
+    values = np.append(parameters.values(vector[layout.params]), delay)
+    sizes = np.maximum(np.abs(values), np.append(parameters.size / 5, 10.0))
+    undetermined, reasons = diagnosis.undetermined(names, values, sizes, covariance, flat)
+    is_flat = flat.any(axis=0)
+    covariance[is_flat] = covariance[:, is_flat] = np.nan
+    covariance[is_flat, is_flat] = np.inf
+
+    noise = np.exp(vector[layout.sensor])
+    errors = search.exact.errors(vector[None])[0, 0]
+    comparison = _held_out(search, vector, holdout)
+    for j, channel in enumerate(channels):
+        own = errors[search.exact.columns == j]
+        share = noise[j] / layout.spread[j]
+        notes += diagnosis.misfit(channel.signal.name, comparison.percent[j], share, doubt.whiteness[j], own)
+
+    order = [names.index(name) for name in parameters.order]
+    lows = np.append(parameters.low, parameters.delay_bounds[0])
+    highs = np.append(parameters.high, parameters.delay_bounds[1])
+    params = {names[i]: round(values[i]) if names[i] == DELAY else float(values[i]) for i in order}
+    return Fit(
+        plant=plant.replace(**params),
+        params=params,
+        standard_errors={names[i]: math.sqrt(covariance[i, i]) for i in order},
+        covariance=covariance[np.ix_(order, order)],
+        undetermined=undetermined,
+        initial_states=vector[layout.starts],
+        noise={channel.signal.name: float(level) for channel, level in zip(channels, noise, strict=True)},
+        notes=(*reasons, *notes),
+        _estimates={names[i]: (values[i], lows[i], highs[i]) for i in order},
+        _logs=logs,
+        _channels=channels,
+        _comparison=comparison,
+    )
+
+
+def _spread(logs: list[Log], channels: list[Channel]) -> np.ndarray:
+    outputs = np.concatenate([log.outputs for log in logs])
+    for channel, span in zip(channels, np.nanmax(outputs, axis=0) - np.nanmin(outputs, axis=0), strict=True):
+        if span == 0:
+            raise ValueError(
+                f"`outputs` holds one constant value for {channel.signal.name}. Give a log in which it moves, "
+                "or set it to NaN."
+            )
+    return np.nanstd(outputs, axis=0)
+
+
+def _check_count(layout: Layout, logs: list[Log]) -> None:
+    n_values = sum(np.sum(~np.isnan(log.outputs)) for log in logs)
+    n_unknowns = len(layout.parameters.order) + layout.starts.size + len(layout.sensor)
+    if n_values < 2 * n_unknowns:
+        raise ValueError(
+            f"`outputs` holds {n_values} values, too few for {n_unknowns} unknowns with the initial state and the "
+            f"noise. Give at least {2 * n_unknowns}, or fit fewer `params`."
+        )
+
+
+def _held_out(search: Search, vector: np.ndarray, holdout: float) -> Comparison:
+    """Fit again without the end of each log, and compare that model with the end."""
+    if not holdout:
+        return compare(search.exact, vector, [0] * len(search.logs))
+    firsts = [int(len(log.inputs) * (1 - holdout)) for log in search.logs]
+    heads = [log.head(first) for log, first in zip(search.logs, firsts, strict=True)]
+    return compare(search.exact, search.on(heads).polish(vector), firsts)

@@ -1,0 +1,256 @@
+"""
+From rough guesses to the most likely model.
+
+The search for the right valley runs on the head of the logs. While the model is poor, the likeliest process noise is
+large, so the filter follows the measurements and predicts little more than a sample ahead. The deviance then has
+few of the local minima that a free simulation has. As the model improves, that noise falls to what the rig has.
+"""
+
+import math
+
+import numpy as np
+
+from sb3_signrl.identification.likelihood import Likelihood
+from sb3_signrl.identification.logs import Log
+from sb3_signrl.identification.predictor import Predictor
+from sb3_signrl.identification.unknowns import Layout
+from signrl_envs.ranges import nominal
+from signrl_envs.simulation.survey import MAX_SUBSTEPS
+
+HEAD = 800  # Samples for the search, if enough happens in them.
+GROWTH = 16  # From one length of the logs to the next.
+N_DRAWS = 64
+N_DESCENTS = 3  # From the best of the draws.
+MOST_ROUNDS = 4
+BETTER = 4.0  # A fall in the deviance that is more than chance.
+
+_DECADE = math.log(10)
+_NOISE_LEVELS = _DECADE * np.arange(-8, 0.1, 0.5)  # Against each state's scale.
+_FACTORS = np.array([sign * factor for sign in (1, -1) for factor in (0.01, 0.1, 0.3, 0.6, 1, 1.6, 3, 10, 100)])
+
+
+class Search:
+    def __init__(self, predictor: Predictor, layout: Layout, logs: list[Log]) -> None:
+        self.predictor = predictor
+        self.layout = layout
+        self.parameters = layout.parameters
+        self.rng = np.random.default_rng(0)
+        self.logs = logs
+        samples = [self.predictor.prepare(log) for log in logs]
+        self.exact = Likelihood(self.predictor, layout, samples)
+        self.rough = Likelihood(self.predictor, layout, samples, any_level=True)
+        self.has_fractions = self.parameters.fits_delay and not isinstance(self.predictor.plant.actions, int)
+        self.model = np.concatenate([layout.params, layout.delay[: self.has_fractions], layout.starts.ravel()])
+        has_gaps = any(log.input_variance[1:].any() for log in samples)
+        has_past = self.parameters.fits_delay or self.parameters.delay > 0
+        self.noise = np.concatenate([layout.process, layout.sensor, layout.gap[:has_gaps], layout.past[:has_past]])
+
+    def on(self, logs: list[Log]) -> Search:
+        return Search(self.predictor, self.layout, logs)
+
+    def run(self) -> np.ndarray:
+        """The likeliest vector. Long logs start from that of their heads."""
+        longest = max(len(log.inputs) for log in self.logs)
+        length = max(self._head_length(), longest // GROWTH)
+        if 2 * length > longest:
+            return self._explore(self._guess())
+        head = self.on([log.head(length) for log in self.logs])
+        vector = head.run()
+        self.exact.steps = head.exact.steps
+        if head._is_vague(vector) or not self.exact.level(self.exact.errors(vector[None]))[0] < 1.5:
+            return self._explore(vector)  # The head did not tell enough.
+        return self._with_enough_substeps(self.polish(vector))
+
+    def with_whole_delay(self, vector: np.ndarray) -> np.ndarray:
+        rounded = vector.copy()
+        rounded[self.layout.delay] = vector[self.layout.delay].round()
+        return self.polish(rounded, np.setdiff1d(self.model, self.layout.delay))
+
+    def polish(self, vector: np.ndarray, free: np.ndarray | None = None) -> np.ndarray:
+        free = np.concatenate([self.model, self.noise]) if free is None else free
+        return self.exact.descend(vector, free, tolerance=0.1, most_steps=60)
+
+    def _head_length(self) -> int:
+        """Twice as long as each signal takes to cover half of its range, in the log where that is quickest."""
+        signals = [np.hstack(log) for log in self.logs]
+        covered = [np.fmax.accumulate(values) - np.fmin.accumulate(values) for values in signals]
+        half = np.fmax.reduce([ranges[-1] for ranges in covered]) / 2
+        times = [np.where(ranges[-1] >= half, np.argmax(ranges >= half, axis=0), np.inf) for ranges in covered]
+        return max(HEAD, 2 * int(np.min(times, axis=0)[~np.isnan(half)].max()))
+
+    def _guess(self) -> np.ndarray:
+        layout = self.layout
+        parameters = self.parameters
+        vector = np.zeros(layout.size)
+        vector[layout.params] = parameters.coordinates(parameters.guess)
+        vector[layout.delay] = parameters.delay
+        vector[layout.starts] = nominal("start", self.predictor.plant.start)
+        vector[layout.sensor] = np.log(self._roughness())
+        vector[layout.past] = -2 * _DECADE
+        vector[layout.start_noise] = np.log(self.predictor.scale)
+        vector[layout.process] = vector[layout.start_noise] - 2 * _DECADE
+        vector = self._followed(vector)
+        for _ in range(3):
+            vector = self._rescaled(vector)
+        for i in np.flatnonzero(~parameters.has_size):
+            vector = self._sized(vector, i)
+        return vector
+
+    def _roughness(self) -> np.ndarray:
+        """The noise that each signal would have if all its second differences were noise."""
+        levels = []
+        for j, spread in enumerate(self.layout.spread):
+            bends = np.concatenate([np.diff(y[~np.isnan(y)], 2) for y in (log.outputs[:, j] for log in self.logs)])
+            levels.append(max(np.sqrt(np.sum(bends**2) / (6 * len(bends) + 1)), 1e-3 * spread))
+        return np.array(levels)
+
+    def _followed(self, vector: np.ndarray) -> np.ndarray:
+        """The guess with substeps that follow it; or if none do, a model near it."""
+        predictor = self.predictor
+        fewest = predictor.substeps
+        most = 64 if self._chooses_substeps() else fewest
+        for vectors in (vector[None], self._draws(vector)):
+            predictor.substeps = fewest
+            while predictor.substeps <= most:
+                if np.isfinite(self.rough.deviances(vectors)).any():
+                    return self.rough.best(vectors)
+                predictor.substeps *= 4
+        raise ValueError(
+            "The plant's equations give no finite prediction of this log, at the guessed parameters or near them. "
+            "Check the units of `inputs`, `outputs` and `dt`, and give a `start` within the equations' domain."
+        )
+
+    def _rescaled(self, vector: np.ndarray) -> np.ndarray:
+        """Take each state's scale from the filter's estimates, and find the process noise on that scale."""
+        layout = self.layout
+        predictor = self.predictor
+        states = [predictor(layout.models(vector[None], i), log).states for i, log in enumerate(self.exact.logs)]
+        joined = np.concatenate(states)
+        spread = np.std(joined, axis=0)
+        moves = (spread > 1e-9 * np.abs(joined).max(axis=0)) & np.isfinite(spread)
+        predictor.scale = np.where(moves, spread, predictor.scale)
+
+        trials = np.tile(vector, (1 + len(_NOISE_LEVELS), 1))
+        trials[1:, layout.starts] = [estimates[0] for estimates in states]
+        trials[1:, layout.start_noise] = np.log(predictor.scale)
+        trials[1:, layout.process] = np.log(predictor.scale) + _NOISE_LEVELS[:, None]
+        deviances = self.rough.deviances(trials)
+        # The largest of those that are about as good, and the old noise only if nothing else holds the filter.
+        good = np.flatnonzero(deviances[1:] < deviances[1:].min() + BETTER)
+        return trials[1 + good[-1]] if len(good) else vector
+
+    def _sized(self, vector: np.ndarray, i: int) -> np.ndarray:
+        """For a guess of 0, the size at which the parameter starts to change the predictions."""
+        parameters = self.parameters
+        place = self.layout.params[i]
+        sizes = 10.0 ** np.arange(-15, 16)
+        value = parameters.values(vector[self.layout.params])
+        trials = np.tile(vector, (1 + len(sizes), 1))
+        trials[1:, place] = parameters.coordinates(value + sizes[:, None])[:, i]
+        errors = self.rough.errors(trials)[:, 0]
+        matters = ~(np.mean((errors[1:] - errors[0]) ** 2, axis=1) < 0.01 * np.mean(errors[0] ** 2))
+        if matters.any() and not value[i]:
+            parameters.size[i] = sizes[matters.argmax()]
+        return vector
+
+    def _explore(self, vector: np.ndarray) -> np.ndarray:
+        """Descend from the vector and from others far off, then fit the noise; again while that finds better."""
+        best = vector
+        lowest = math.inf
+        for _ in range(MOST_ROUNDS):
+            draws = self._draws(best)
+            ranks = np.argsort(self.rough.deviances(draws))
+            starts = [best, *draws[ranks[:N_DESCENTS]]]
+            ends = np.array([self._descended(start) for start in starts])
+            deviances = self.rough.deviances(ends)
+            winner = np.argmax(deviances <= deviances.min() + BETTER)  # A tie goes to the nearest to the guess.
+            if winner == 0 and lowest < math.inf and deviances[0] > self.rough.deviances(best[None])[0] - BETTER:
+                break
+            found = self._with_enough_substeps(self._with_noise(ends[winner]))
+            deviance, lowest = self.exact.deviances(np.array([found, best]))
+            if deviance > lowest:
+                break
+            best = found
+        return best
+
+    def _draws(self, vector: np.ndarray) -> np.ndarray:
+        """Parameters within a factor of ten of the guess, some of the other sign; and this vector with one changed."""
+        parameters = self.parameters
+        places = self.layout.params
+        shape = (N_DRAWS, len(places))
+        signs = np.where(self.rng.random(shape) < np.where(parameters.guess, 0.15, 0.5), -1, 1)
+        values = [signs * np.copysign(parameters.size, parameters.guess) * 10 ** self.rng.uniform(-1, 1, shape)]
+        own = parameters.values(vector[places])
+        values += [own * np.where(axis, _FACTORS[_FACTORS != 1, None], 1) for axis in np.eye(len(places))]
+        drawn = np.concatenate(values)
+        is_bounded = np.isfinite(parameters.high)
+        inside = self.rng.uniform(*np.where(is_bounded, [parameters.low, parameters.high], 0.0), drawn.shape)
+        drawn = np.where(
+            (parameters.low < drawn) & (drawn < parameters.high), drawn, np.where(is_bounded, inside, -drawn)
+        )
+        vectors = np.tile(vector, (len(drawn), 1))
+        vectors[:, places] = parameters.coordinates(drawn)
+        return vectors
+
+    def _descended(self, vector: np.ndarray) -> np.ndarray:
+        for round_ in range(3):
+            shifted = self.best_delay(vector) if self.parameters.fits_delay else vector
+            if round_ and (shifted == vector).all():
+                break
+            vector = self.rough.descend(shifted, self.model, tolerance=1.0, most_steps=20)
+        return vector
+
+    def best_delay(self, vector: np.ndarray) -> np.ndarray:
+        """The vector, or the same with any whole delay that does better."""
+        shortest, longest = self.parameters.delay_bounds
+        longest = min(longest, max(shortest, max(len(log.outputs) for log in self.exact.logs) // 2))
+        delays = np.arange(shortest, longest + 1)
+        trials = np.tile(vector, (1 + len(delays), 1))
+        trials[1:, self.layout.delay[0]] = delays
+        return self.rough.best(trials)
+
+    def _with_noise(self, vector: np.ndarray) -> np.ndarray:
+        """Fit the noise levels with the model. Where the deviance is flat, a level is too low for a descent to see."""
+        layout = self.layout
+        vector = self.rough.descend(self._rescaled(vector), self.model, tolerance=1.0, most_steps=20)
+        errors = self.rough.errors(vector[None])
+        level = self.rough.level(errors)[0]
+        vector[layout.noise] += np.log(level)
+        # The start is now known about as well as an output is.
+        share = min(3 * level * np.median(errors[0, 1]), 1.0)
+        vector[layout.start_noise] = np.log(share * self.predictor.scale)
+        vector = self.polish(vector)
+        for place, scale in zip(layout.process, self.predictor.scale, strict=True):
+            trials = np.tile(vector, (1 + len(_NOISE_LEVELS), 1))
+            trials[1:, place] = np.maximum(np.log(scale) + _NOISE_LEVELS, vector[place])
+            deviances = self.exact.deviances(trials)
+            vector = trials[np.flatnonzero(deviances <= deviances.min() + 0.1)[-1]]
+        return self.polish(vector)
+
+    def _is_vague(self, vector: np.ndarray) -> bool:
+        """Whether some parameter could be a third larger, and the fit hardly worse."""
+        trials = np.tile(vector, (1 + len(self.layout.params), 1))
+        trials[1:, self.layout.params] += 0.3 * np.eye(len(self.layout.params))
+        deviances = self.exact.deviances(trials)
+        return bool((deviances[1:] < deviances[0] + BETTER).any())
+
+    def _chooses_substeps(self) -> bool:
+        return self.predictor.plant.substeps is None and self.predictor.plant.dynamics is not None
+
+    def _with_enough_substeps(self, vector: np.ndarray) -> np.ndarray:
+        """Double the substeps, and fit again, until that changes the predictions by far less than the noise."""
+        predictor = self.predictor
+        last_change = math.inf
+        while self._chooses_substeps() and predictor.substeps < MAX_SUBSTEPS:
+            coarse = self.exact.errors(vector[None])[0, 0]
+            predictor.substeps *= 2
+            change = np.sum((self.exact.errors(vector[None])[0, 0] - coarse) ** 2)
+            if not change > 0.25:  # No estimate can move by more than half of a standard error.
+                predictor.substeps //= 2
+                break
+            vector = self.polish(vector)
+            # Across a discontinuity, or with Euler's method, the error falls too slowly to follow it that far.
+            if predictor.substeps >= 16 and change > last_change / 16:
+                break
+            last_change = change
+        return vector
