@@ -108,7 +108,7 @@ def simulate(case, n_samples, rng):
 
 
 def trial(case, n_samples, seed):
-    """Fit from guesses that are five times too large or too small. Returns the errors in standard errors, and seconds."""
+    """Fit from guesses that are off by a factor of five. Returns the errors in standard errors, and the seconds."""
     rng = np.random.default_rng(seed)
     truth = case.plant.params
     log = simulate(case, n_samples, rng)
@@ -127,9 +127,8 @@ def main():
     parser.add_argument("--samples", type=int, default=1000)
     options = parser.parse_args()
 
-    print(
-        f"| Case | Within 1.96 standard errors | RMS error in standard errors | Largest | Seconds for {options.samples:,} samples | For 10,000 |"
-    )
+    print("Errors are in standard errors, and times in seconds.\n")
+    print(f"| Case | Within 1.96 | RMS error | Largest | Time for {options.samples:,} samples | For 10,000 |")
     print("| --- " * 6 + "|")
     for name in options.cases or CASES:
         errors, seconds = zip(

@@ -58,19 +58,27 @@ def _listed(items: list[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
-def misfit(name: str, percent: float, noise_share: float, whiteness: float, errors: np.ndarray) -> list[str]:
+def misfit(
+    name: str, percent: float, held_out: float, noise_share: float, whiteness: float, errors: np.ndarray
+) -> list[str]:
     """
     What is suspect in the predictions of one signal.
 
+    :param percent: Its fit on all the data; `held_out` is that on the held-out part.
     :param noise_share: Its noise, over its standard deviation.
     :param errors: Standardised.
     """
     notes = []
-    # Noise alone lowers the fit too, and says nothing against the model.
-    if (percent < POOR_FIT and 1 - percent / 100 > 2 * noise_share) or (whiteness < 0.5 and noise_share > 1e-4):
+    poor = min(POOR_FIT, 100 * (1 - 2 * noise_share))  # Noise lowers the fit too, and says nothing against the model.
+    if percent < poor or (whiteness < 0.5 and noise_share > 1e-4):
         notes.append(
             f"The model does not explain {name} down to white noise; its fit is {percent:.0f}%. Look at `plot()`, and "
             f"check the equations, the units, the parameters that are not fitted, and whether to fit {DELAY!r}."
+        )
+    elif held_out < poor:
+        notes.append(
+            f"The fit of {name} is {percent:.0f}% on all the data, but {held_out:.0f}% on the held-out end. That end "
+            "shows something that the rest does not, so nothing has checked the model on it. Add another log."
         )
     if n_outliers := np.sum(np.abs(errors) > OUTLIER * max(1.0, np.median(np.abs(errors)))):
         notes.append(

@@ -46,11 +46,14 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
 
     noise = np.exp(vector[layout.sensor])
     errors = search.exact.errors(vector[None])[0, 0]
-    comparison = _held_out(search, vector, holdout)
+    whole = compare(search.exact, vector, [0] * len(logs))
+    held_out = _held_out(search, vector, holdout) if holdout else None
     for j, channel in enumerate(channels):
         own = errors[search.exact.columns == j]
         share = noise[j] / layout.spread[j]
-        notes += diagnosis.misfit(channel.signal.name, comparison.percent[j], share, doubt.whiteness[j], own)
+        notes += diagnosis.misfit(
+            channel.signal.name, whole.percent[j], (held_out or whole).percent[j], share, doubt.whiteness[j], own
+        )
 
     order = [names.index(name) for name in parameters.order]
     lows = np.append(parameters.low, parameters.delay_bounds[0])
@@ -68,7 +71,8 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
         _estimates={names[i]: (values[i], lows[i], highs[i]) for i in order},
         _logs=logs,
         _channels=channels,
-        _comparison=comparison,
+        _whole=whole,
+        _held_out=held_out,
     )
 
 
@@ -95,8 +99,6 @@ def _check_count(layout: Layout, logs: list[Log]) -> None:
 
 def _held_out(search: Search, vector: np.ndarray, holdout: float) -> Comparison:
     """Fit again without the end of each log, and compare that model with the end."""
-    if not holdout:
-        return compare(search.exact, vector, [0] * len(search.logs))
     firsts = [int(len(log.inputs) * (1 - holdout)) for log in search.logs]
     heads = [log.head(first) for log, first in zip(search.logs, firsts, strict=True)]
     return compare(search.exact, search.on(heads).polish(vector), firsts)

@@ -13,23 +13,25 @@ from signrl_envs import Plant
 _MOST_LOGS = 4
 
 
-def plot_logs(plant: Plant, logs: list[Log], channels: list[Channel], comparison: Comparison) -> Figure:
+def plot_logs(
+    plant: Plant, logs: list[Log], channels: list[Channel], whole: Comparison, held_out: Comparison | None
+) -> Figure:
     signals = [channel.signal for channel in channels] + plant.signals("action")
     n_logs = min(len(logs), _MOST_LOGS)
     heights = [2] * len(channels) + [1] * plant.sizes.actions
     height = (sum(heights) + 0.8) / len(heights)
     figure, axes = panels(len(signals), n_logs, 4 + 4 / n_logs, height, sharex="col", height_ratios=heights)
-    model = f"model, up to {comparison.horizon} samples ahead" if comparison.horizon else "model, simulated"
 
-    for column, log, predicted, first in zip(axes.T, logs, comparison.predictions, comparison.firsts, strict=False):
+    for i, (column, log) in enumerate(zip(axes.T, logs, strict=False)):
         time = np.arange(len(log.inputs)) * plant.sample_time
-        for ax, measured, modelled in zip(column, log.outputs.T, predicted.T, strict=False):
-            ax.plot(time, measured, ".", color="0.6", markersize=3, label="log")
-            ax.plot(time, modelled, color="C0", linewidth=1.2, label=model)
+        for j, ax in enumerate(column[: len(channels)]):
+            ax.plot(time, log.outputs[:, j], ".", color="0.6", markersize=3, label="log")
+            ax.plot(time, whole.predictions[i][:, j], "C0", linewidth=1.2, label=f"model, {whole.method}")
+            if held_out:
+                end = slice(held_out.firsts[i], None)
+                ax.plot(time[end], held_out.predictions[i][end, j], "C1--", linewidth=1.2, label="held out")
         for ax, applied in zip(column[len(channels) :], log.inputs.T, strict=True):
             ax.step(time, applied, where="post", color="0.3", linewidth=0.8)
-        for ax in column if first else ():
-            ax.axvspan(first * plant.sample_time, time[-1], color="C1", alpha=0.12, linewidth=0, label="held out")
         column[-1].set_xlabel(f"time [{plant.time_unit}]" if plant.dt else "step", parse_math=False)
 
     for ax, signal in zip(axes[:, 0], signals, strict=True):

@@ -9,10 +9,11 @@ from signrl_envs.simulation.derivatives import jacobian
 from signrl_envs.simulation.probing import Probe
 
 _N_DITHERS = 256
+_ROLES = {"measurement": "observe", "output": "output"}
 
 
 def readout_of(plant: Plant, channels: list[Channel]) -> Readout:
-    """A measurement that `observe` rounds has no slope. It is read as the straight line through its staircase."""
+    """A signal that the plant rounds has no slope. It is read as the straight line through its staircase."""
     n = plant.sizes
     n_observed = n.measurements + n.errors + n.integrals
     first = {"measurement": 0, "output": n_observed, "state": n_observed + n.errors}
@@ -20,7 +21,7 @@ def readout_of(plant: Plant, channels: list[Channel]) -> Readout:
     offsets = np.zeros(len(channels))
     probe = Probe(plant)
     for j, channel in enumerate(channels):
-        if channel.kind == "measurement" and plant.observe and (line := _through_staircase(probe, channel)):
+        if _ROLES.get(channel.kind) in plant.functions and (line := _through_staircase(probe, channel)):
             weights[j, first["state"] :], offsets[j] = line
         else:
             weights[j, first[channel.kind] + channel.place] = 1.0
@@ -32,7 +33,7 @@ def _through_staircase(probe: Probe, channel: Channel) -> tuple[np.ndarray, floa
     """The slope in each state and the offset, if the measurement is quantised."""
 
     def read(x: np.ndarray) -> np.ndarray:
-        return np.array([probe.call("observe", probe.nominal.at(x))[channel.place]])
+        return np.array([probe.call(_ROLES[channel.kind], probe.nominal.at(x))[channel.place]])
 
     centre = np.array(probe.nominal.x)
     scale = np.maximum(np.abs(centre), 1.0)
@@ -56,10 +57,13 @@ def _check_line(probe: Probe, channel: Channel, slopes: np.ndarray, offset: floa
     """The line must hold at other states and parameters too, but for saturation."""
     cases = list(probe.scattered())
     others = [case._replace(p=type(case.p)(*(1.1 * value + 0.1 for value in case.p))) for case in cases]
-    readings, moved = (np.array([probe.call("observe", c)[channel.place] for c in group]) for group in (cases, others))
+    readings, moved = (
+        np.array([probe.call(_ROLES[channel.kind], c)[channel.place] for c in group]) for group in (cases, others)
+    )
     line = np.clip(np.array([case.x for case in cases]) @ slopes + offset, readings.min(), readings.max())
     if (readings != moved).any() or not (np.abs(readings - line) <= 1.5 * height + 1e-6 * np.abs(line)).all():
         raise ValueError(
-            f"`observe` rounds {channel.signal.name}, which is not a fixed linear function of the state, so it has no "
-            "slope to fit along. Fit `plant.replace(observe=...)` without the rounding, which then counts as noise."
+            f"`{_ROLES[channel.kind]}` rounds {channel.signal.name}, which is not a fixed linear function of the "
+            "state, so it has no slope to fit along. Fit a copy of the plant without the rounding, which then counts "
+            "as noise."
         )

@@ -43,7 +43,8 @@ class Fit:
     _estimates: Mapping[str, tuple[float, float, float]] = field(repr=False)  # Each unrounded, and its bounds.
     _logs: list[Log] = field(repr=False)
     _channels: list[Channel] = field(repr=False)
-    _comparison: Comparison = field(repr=False)
+    _whole: Comparison = field(repr=False)
+    _held_out: Comparison | None = field(repr=False)
 
     @property
     def held_out(self) -> dict[str, float]:
@@ -52,16 +53,15 @@ class Fit:
 
         100 is exact, and 0 is an error as large as the signal's standard deviation. It is empty if `holdout` was 0.
         """
-        return self._percent if any(self._comparison.firsts) else {}
+        return self._percent(self._held_out) if self._held_out else {}
 
-    @property
-    def _percent(self) -> dict[str, float]:
-        return {c.signal.name: float(p) for c, p in zip(self._channels, self._comparison.percent, strict=True)}
+    def _percent(self, comparison: Comparison) -> dict[str, float]:
+        return {c.signal.name: float(p) for c, p in zip(self._channels, comparison.percent, strict=True)}
 
     @property
     def horizon(self) -> int | None:
         """None if `held_out` is of a free simulation. For a plant that runs away, how many samples it looks ahead."""
-        return self._comparison.horizon
+        return (self._held_out or self._whole).horizon
 
     def with_ranges(self, n_errors: float = 3.0) -> Plant:
         """The fitted plant, with each estimate widened to a `Uniform` of this many standard errors to each side."""
@@ -87,7 +87,7 @@ class Fit:
         """Each logged signal against the model's, above the inputs, with a column for each log."""
         from sb3_signrl.identification.plot import plot_logs  # It imports Matplotlib and SB3.
 
-        return plot_logs(self.plant, self._logs, self._channels, self._comparison)
+        return plot_logs(self.plant, self._logs, self._channels, self._whole, self._held_out)
 
     def __str__(self) -> str:
         width = max(map(len, ["", *self.params]))
@@ -95,7 +95,8 @@ class Fit:
         for name, value in self.params.items():
             mark = "  undetermined" * (name in self.undetermined)
             lines.append(f"{name:{width}}  {value:12.6g}  {self.standard_errors[name]:14.2g}{mark}")
-        data = "held-out" if self.held_out else "the same"
-        method = f"predicted up to {self.horizon} samples ahead" if self.horizon else "simulated"
-        scores = ", ".join(f"{name} {percent:.1f}%" for name, percent in self._percent.items())
-        return "\n".join([*lines, f"Fit on {data} data, {method}: {scores}", *self.notes])
+        for data, comparison in (("all", self._whole), ("held-out", self._held_out)):
+            if comparison:
+                scores = ", ".join(f"{name} {percent:.1f}%" for name, percent in self._percent(comparison).items())
+                lines.append(f"Fit on {data} data, {comparison.method}: {scores}")
+        return "\n".join([*lines, *self.notes])

@@ -10,23 +10,21 @@ import math
 
 import numpy as np
 
+from sb3_signrl.identification import starts
 from sb3_signrl.identification.likelihood import Likelihood
 from sb3_signrl.identification.logs import Log
 from sb3_signrl.identification.predictor import Predictor
 from sb3_signrl.identification.unknowns import Layout
 from signrl_envs.ranges import nominal
-from signrl_envs.simulation.survey import MAX_SUBSTEPS
 
 HEAD = 800  # Samples for the search, if enough happens in them.
 GROWTH = 16  # From one length of the logs to the next.
-N_DRAWS = 64
-N_DESCENTS = 3  # From the best of the draws.
-MOST_ROUNDS = 4
+MOST_ROUNDS = 5
+MOST_SUBSTEPS = 256
 BETTER = 4.0  # A fall in the deviance that is more than chance.
 
 _DECADE = math.log(10)
 _NOISE_LEVELS = _DECADE * np.arange(-8, 0.1, 0.5)  # Against each state's scale.
-_FACTORS = np.array([sign * factor for sign in (1, -1) for factor in (0.01, 0.1, 0.3, 0.6, 1, 1.6, 3, 10, 100)])
 
 
 class Search:
@@ -108,8 +106,9 @@ class Search:
         """The guess with substeps that follow it; or if none do, a model near it."""
         predictor = self.predictor
         fewest = predictor.substeps
-        most = 64 if self._chooses_substeps() else fewest
-        for vectors in (vector[None], self._draws(vector)):
+        most = MOST_SUBSTEPS if self._chooses_substeps() else fewest
+        drawn = [np.concatenate(starts.groups(self.parameters, self.parameters.guess, r, self.rng)) for r in (0, 3)]
+        for vectors in (vector[None], *(self._with_params(vector, values) for values in drawn)):
             predictor.substeps = fewest
             while predictor.substeps <= most:
                 if np.isfinite(self.rough.deviances(vectors)).any():
@@ -140,57 +139,49 @@ class Search:
         return trials[1 + good[-1]] if len(good) else vector
 
     def _sized(self, vector: np.ndarray, i: int) -> np.ndarray:
-        """For a guess of 0, the size at which the parameter starts to change the predictions."""
-        parameters = self.parameters
-        place = self.layout.params[i]
-        sizes = 10.0 ** np.arange(-15, 16)
-        value = parameters.values(vector[self.layout.params])
-        trials = np.tile(vector, (1 + len(sizes), 1))
-        trials[1:, place] = parameters.coordinates(value + sizes[:, None])[:, i]
-        errors = self.rough.errors(trials)[:, 0]
-        matters = ~(np.mean((errors[1:] - errors[0]) ** 2, axis=1) < 0.01 * np.mean(errors[0] ** 2))
-        if matters.any() and not value[i]:
-            parameters.size[i] = sizes[matters.argmax()]
-        return vector
-
-    def _explore(self, vector: np.ndarray) -> np.ndarray:
-        """Descend from the vector and from others far off, then fit the noise; again while that finds better."""
-        best = vector
-        lowest = math.inf
-        for _ in range(MOST_ROUNDS):
-            draws = self._draws(best)
-            ranks = np.argsort(self.rough.deviances(draws))
-            starts = [best, *draws[ranks[:N_DESCENTS]]]
-            ends = np.array([self._descended(start) for start in starts])
-            deviances = self.rough.deviances(ends)
-            winner = np.argmax(deviances <= deviances.min() + BETTER)  # A tie goes to the nearest to the guess.
-            if winner == 0 and lowest < math.inf and deviances[0] > self.rough.deviances(best[None])[0] - BETTER:
-                break
-            found = self._with_enough_substeps(self._with_noise(ends[winner]))
-            deviance, lowest = self.exact.deviances(np.array([found, best]))
-            if deviance > lowest:
-                break
-            best = found
-        return best
-
-    def _draws(self, vector: np.ndarray) -> np.ndarray:
-        """Parameters within a factor of ten of the guess, some of the other sign; and this vector with one changed."""
+        """For a guess of 0, take as its size that at which the parameter starts to change the predictions."""
         parameters = self.parameters
         places = self.layout.params
-        shape = (N_DRAWS, len(places))
-        signs = np.where(self.rng.random(shape) < np.where(parameters.guess, 0.15, 0.5), -1, 1)
-        values = [signs * np.copysign(parameters.size, parameters.guess) * 10 ** self.rng.uniform(-1, 1, shape)]
-        own = parameters.values(vector[places])
-        values += [own * np.where(axis, _FACTORS[_FACTORS != 1, None], 1) for axis in np.eye(len(places))]
-        drawn = np.concatenate(values)
-        is_bounded = np.isfinite(parameters.high)
-        inside = self.rng.uniform(*np.where(is_bounded, [parameters.low, parameters.high], 0.0), drawn.shape)
-        drawn = np.where(
-            (parameters.low < drawn) & (drawn < parameters.high), drawn, np.where(is_bounded, inside, -drawn)
-        )
-        vectors = np.tile(vector, (len(drawn), 1))
-        vectors[:, places] = parameters.coordinates(drawn)
+        values = parameters.values(vector[places])
+        if values[i]:  # The equations did not allow 0.
+            parameters.size[i] = abs(values[i])
+            return self._with_params(vector, values[None])[0]
+        sizes = np.append(0.0, 10.0 ** np.arange(-15, 16))
+        errors = self.rough.errors(self._with_params(vector, values + np.outer(sizes, places == places[i])))[:, 0]
+        matters = ~(np.mean((errors - errors[0]) ** 2, axis=1) < 0.01 * np.mean(errors[0] ** 2))
+        parameters.size[i] = sizes[matters.argmax()] or 1.0
+        return vector
+
+    def _with_params(self, vector: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """A copy of the vector for each row of values."""
+        vectors = np.tile(vector, (len(values), 1))
+        vectors[:, self.layout.params] = self.parameters.coordinates(values)
         return vectors
+
+    def _explore(self, vector: np.ndarray) -> np.ndarray:
+        """Descend from the vector and from others far off, then fit the noise. Again, until nothing is better."""
+        best = vector
+        lowest = math.inf
+        for round_ in range(MOST_ROUNDS):
+            values = self.parameters.values(best[self.layout.params])
+            # The noise that suits the best model tells near rivals apart. The first noise is fairer to distant ones.
+            base = best if round_ % 2 else self._with_params(vector, values[None])[0]
+            groups = starts.groups(self.parameters, values, round_, self.rng)
+            rivals = [self.rough.best(self._with_params(base, group)) for group in groups if group.size]
+            ends = np.array([self._descended(start) for start in (base, *rivals)])
+            deviances = self.rough.deviances(ends)
+            winner = np.argmax(deviances <= deviances.min() + BETTER)  # A tie goes to the nearest to the guess.
+            if winner or not round_ or deviances[0] < lowest - BETTER:
+                settings = self.predictor.substeps, self.predictor.scale
+                found = self._with_enough_substeps(self._with_noise(ends[winner]))
+                if (deviance := self.exact.deviances(found[None])[0]) < lowest:
+                    best = found
+                    lowest = deviance
+                    continue
+                self.predictor.substeps, self.predictor.scale = settings
+            if not (self._is_vague(best) or self._has_strayed(best)):
+                break
+        return best
 
     def _descended(self, vector: np.ndarray) -> np.ndarray:
         for round_ in range(3):
@@ -234,23 +225,42 @@ class Search:
         deviances = self.exact.deviances(trials)
         return bool((deviances[1:] < deviances[0] + BETTER).any())
 
+    def _has_strayed(self, vector: np.ndarray) -> bool:
+        """Whether a parameter has grown far beyond its guess, as one does that has the wrong sign."""
+        return bool((np.abs(self.parameters.values(vector[self.layout.params])) > 10 * self.parameters.size).any())
+
     def _chooses_substeps(self) -> bool:
         return self.predictor.plant.substeps is None and self.predictor.plant.dynamics is not None
 
     def _with_enough_substeps(self, vector: np.ndarray) -> np.ndarray:
-        """Double the substeps, and fit again, until that changes the predictions by far less than the noise."""
-        predictor = self.predictor
-        last_change = math.inf
-        while self._chooses_substeps() and predictor.substeps < MAX_SUBSTEPS:
-            coarse = self.exact.errors(vector[None])[0, 0]
-            predictor.substeps *= 2
-            change = np.sum((self.exact.errors(vector[None])[0, 0] - coarse) ** 2)
-            if not change > 0.25:  # No estimate can move by more than half of a standard error.
-                predictor.substeps //= 2
+        """Fit again for as long as the model needs more substeps than it was fitted with."""
+        while self._chooses_substeps():
+            used = self.predictor.substeps
+            self.predictor.substeps = self._needed_substeps(vector)
+            if self.predictor.substeps <= used:
                 break
             vector = self.polish(vector)
-            # Across a discontinuity, or with Euler's method, the error falls too slowly to follow it that far.
-            if predictor.substeps >= 16 and change > last_change / 16:
-                break
-            last_change = change
         return vector
+
+    def _needed_substeps(self, vector: np.ndarray) -> int:
+        """The fewest for which twice as many change the predictions by far less than the noise."""
+
+        def errors(substeps: int) -> np.ndarray:
+            self.predictor.substeps = substeps
+            return self.exact.errors(vector[None])[0].prod(axis=0)
+
+        deviations = self.exact.errors(vector[None])[0, 1]
+        substeps = 1
+        coarse = errors(substeps)
+        last_change = math.inf
+        while substeps < MOST_SUBSTEPS:
+            fine = errors(2 * substeps)
+            change = np.sum(((fine - coarse) / deviations) ** 2)
+            # Across a discontinuity, or with Euler's method, the error falls too slowly to follow it all the way.
+            is_slow = substeps >= 16 and change > last_change / 16 and np.std(fine - coarse) < 1e-3
+            if change < 0.25 or is_slow:  # No estimate can then move by more than half of a standard error.
+                break
+            substeps *= 2
+            coarse = fine
+            last_change = change
+        return substeps

@@ -52,6 +52,9 @@ def uncertainty(likelihood: Likelihood, vector: np.ndarray, wanted: np.ndarray, 
         whiteness.append(variance / (np.mean(errors[columns == j] ** 2) or math.inf))
     n_fitted = n + likelihood.layout.starts.size
     covariance *= len(errors) / max(len(errors) - n_fitted, 1)
+    # Where kinks have stopped the descent short, the way that it had left to go is uncertain too.
+    left_to_go = errors @ influence
+    covariance += np.outer(left_to_go, left_to_go) * (np.abs(left_to_go) > 2 * np.sqrt(np.diag(covariance))).any()
     return Uncertainty(covariance, _separated(right[~is_told]) / sizes[:n], np.array(whiteness))
 
 

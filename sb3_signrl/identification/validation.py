@@ -20,6 +20,10 @@ class Comparison(NamedTuple):
     firsts: list[int]
     percent: np.ndarray
 
+    @property
+    def method(self) -> str:
+        return f"predicted up to {self.horizon} sample{'s' * (self.horizon > 1)} ahead" if self.horizon else "simulated"
+
 
 def compare(likelihood: Likelihood, vector: np.ndarray, firsts: list[int]) -> Comparison:
     """A plant that runs away or drifts cannot be simulated for long. It is predicted as far ahead as it can be."""
