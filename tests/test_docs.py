@@ -14,6 +14,7 @@ EXAMPLES = {
     "subproc.py": "episodes. Mean return: 500",
     "a2c_and_signrl.py": r"a2c: best mean return \d+.*\nsignrl: best mean return 2\d\d",
     "control_laws.py": r"cascade: 100% end upright.*\nswing-up: 100% end upright",
+    "log_to_c.py": r"(?s)rope +1\.(19|2).*\nPassed in .*\nBaseline: Failed .*report\.html.*policy\.c",
     "maglev.py": r"robust: stable, survives (9\d|100)%",
     "mixing_tank.py": r"error: -?0\.\d+ Pa, -?0\.00\d+ K",
 }

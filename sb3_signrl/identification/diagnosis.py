@@ -2,22 +2,26 @@
 
 import numpy as np
 
-from sb3_signrl.identification.unknowns import DELAY
+from sb3_signrl.identification.likelihood import Likelihood
+from sb3_signrl.identification.uncertainty import Uncertainty
+from sb3_signrl.identification.unknowns import DELAY, Parameters
+from sb3_signrl.identification.validation import Comparison
 
 VAGUE = 0.5  # A standard error of this share of a parameter's size tells next to nothing.
 POOR_FIT = 50.0  # Percent.
 OUTLIER = 8.0  # Standard deviations.
+EXACT = 1e-4  # Errors below this share of a signal are those of rounding and integration.
+
+_CHECK = "check the equations, the units, and the parameters that are not fitted."
 
 
-def undetermined(
-    names: list[str], values: np.ndarray, sizes: np.ndarray, covariance: np.ndarray, flat: np.ndarray
-) -> tuple[tuple[str, ...], list[str]]:
-    """
-    The parameters that the logs cannot tell, and a sentence for each group of them.
-
-    :param sizes: What each standard error is large or small against.
-    :param flat: A row for each change of the parameters that changes no prediction.
-    """
+def undetermined(parameters: Parameters, values: np.ndarray, doubt: Uncertainty) -> tuple[tuple[str, ...], list[str]]:
+    """The parameters that the logs cannot tell, and a sentence for each group of them. The delay comes last."""
+    names = [*parameters.names, DELAY]
+    covariance, flat, _ = doubt
+    # An estimate near 0 is well determined if its error is small against the size that was to be expected.
+    expected = np.append(parameters.size * np.where(parameters.has_size, 0.2, 20.0), 10.0)
+    sizes = np.maximum(np.abs(values), expected)
     is_flat = flat.any(axis=0)
     notes = [_trade(names, values, direction, "changes no prediction") for direction in flat]
 
@@ -40,14 +44,14 @@ def _trade(names: list[str], values: np.ndarray, direction: np.ndarray, effect: 
             f"{group[0]} cannot be told from the data: a change in it {effect}. "
             "Leave it out of `params`, or add a log in which it matters."
         )
-    moves = direction[places] / direction[places[0]]
-    shares = moves * values[places[0]] / values[places]
+    shares = direction[places] / values[places]
+    shares /= shares[0]
     if np.allclose(2 * shares, np.round(2 * shares), atol=0.02) and np.abs(shares).min() > 0.4:  # A power law.
-        changes = [f"{name} by {share:+.2g}%" for name, share in zip(group, shares, strict=True)]
+        amounts = [f"{share:+.2g}%" for share in shares]
     else:
-        changes = [
-            f"{name} by {move:+.3g}" for name, move in zip(group, moves * 0.01 * abs(values[places[0]]), strict=True)
-        ]
+        step = 10 ** np.round(np.log10(0.01 * abs(values[places[0]]) or 1.0))
+        amounts = [f"{move:+.3g}" for move in direction[places] / direction[places[0]] * step]
+    changes = [f"{name} by {amount}" for name, amount in zip(group, amounts, strict=True)]
     return (
         f"{_listed(group)} cannot be told apart: changing {_listed(changes)} {effect}. "
         "Leave one that you know out of `params`, or log another signal."
@@ -58,31 +62,41 @@ def _listed(items: list[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
-def misfit(
-    name: str, percent: float, held_out: float, noise_share: float, whiteness: float, errors: np.ndarray
+def misfits(
+    signals: list[str],
+    likelihood: Likelihood,
+    vector: np.ndarray,
+    doubt: Uncertainty,
+    whole: Comparison,
+    held_out: Comparison,
 ) -> list[str]:
-    """
-    What is suspect in the predictions of one signal.
-
-    :param percent: Its fit on all the data; `held_out` is that on the held-out part.
-    :param noise_share: Its noise, over its standard deviation.
-    :param errors: Standardised.
-    """
+    """What is suspect in the predictions."""
+    layout = likelihood.layout
+    noise_shares = np.exp(vector[layout.sensor]) / layout.spread
+    errors, deviations = likelihood.errors(vector[None])[0]
     notes = []
-    poor = min(POOR_FIT, 100 * (1 - 2 * noise_share))  # Noise lowers the fit too, and says nothing against the model.
-    if percent < poor or (whiteness < 0.5 and noise_share > 1e-4):
+    if whole.horizon and not whole.runs_away:
         notes.append(
-            f"The model does not explain {name} down to white noise; its fit is {percent:.0f}%. Look at `plot()`, and "
-            f"check the equations, the units, the parameters that are not fitted, and whether to fit {DELAY!r}."
+            "The model follows the log only with the help of large disturbances, so it is scored "
+            f"{whole.horizon} sample(s) ahead. If the rig had none, {_CHECK}"
         )
-    elif held_out < poor:
-        notes.append(
-            f"The fit of {name} is {percent:.0f}% on all the data, but {held_out:.0f}% on the held-out end. That end "
-            "shows something that the rest does not, so nothing has checked the model on it. Add another log."
-        )
-    if n_outliers := np.sum(np.abs(errors) > OUTLIER * max(1.0, np.median(np.abs(errors)))):
-        notes.append(
-            f"{n_outliers} sample(s) of {name} lie more than {OUTLIER:g} standard deviations from their prediction. "
-            "If they are glitches, set them to NaN."
-        )
+    for j, name in enumerate(signals):
+        is_own = likelihood.columns == j
+        is_exact = np.median(deviations[is_own]) < EXACT
+        poor = min(POOR_FIT, 100 * (1 - 2 * noise_shares[j]))  # Noise lowers the fit too, through no fault of a model.
+        if not whole.percent[j] >= poor or (doubt.whiteness[j] < 0.5 and not is_exact):
+            notes.append(
+                f"The model does not explain {name} down to white noise; its fit is {whole.percent[j]:.0f}%. "
+                f"Look at `plot()`, and {_CHECK}"
+            )
+        elif held_out.percent[j] < poor:
+            notes.append(
+                f"The fit of {name} is {whole.percent[j]:.0f}% on all the data, but {held_out.percent[j]:.0f}% on the "
+                "held-out end. That end shows something that the rest does not. Add another log to check the model."
+            )
+        if not is_exact and (n_outliers := np.sum(np.abs(errors[is_own]) > OUTLIER)):
+            notes.append(
+                f"{n_outliers} sample(s) of {name} lie more than {OUTLIER:g} standard deviations from their "
+                "prediction. If they are glitches, set them to NaN."
+            )
     return notes

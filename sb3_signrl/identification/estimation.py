@@ -9,7 +9,7 @@ from sb3_signrl.identification.logs import Channel, Log
 from sb3_signrl.identification.predictor import Predictor
 from sb3_signrl.identification.result import Fit
 from sb3_signrl.identification.search import Search
-from sb3_signrl.identification.uncertainty import uncertainty
+from sb3_signrl.identification.uncertainty import Uncertainty, uncertainty
 from sb3_signrl.identification.unknowns import DELAY, Layout, Parameters
 from sb3_signrl.identification.validation import Comparison, compare
 from signrl_envs import Plant
@@ -20,44 +20,34 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
     _check_count(layout, logs)
     search = Search(Predictor(plant, channels), layout, logs)
     vector = search.run()
-
-    wanted = np.concatenate([layout.params, layout.delay[: search.has_fractions]])
-    others = np.concatenate([layout.starts.ravel(), search.noise, layout.start_noise])
-    doubt = uncertainty(search.exact, vector, wanted, others)
-    slopes = np.append(parameters.slopes(vector[layout.params]), 1.0)
-    padding = (0, len(slopes) - len(wanted))  # The last place is the delay's, whether or not it has an error.
-    covariance = np.pad(doubt.covariance, padding) * np.outer(slopes, slopes)
-    flat = np.pad(doubt.flat, [(0, 0), padding]) * slopes
+    doubt = _uncertainty(search, vector)
 
     delay = vector[layout.delay[0]]
-    notes = []
-    if abs(delay - round(delay)) > max(3 * math.sqrt(covariance[-1, -1]), 0.05):
-        notes.append(f"The dead time is {delay:.2f} samples. The fitted plant has the nearest whole number.")
-    elif search.has_fractions:
+    is_between_samples = abs(delay - round(delay)) > max(3 * math.sqrt(doubt.covariance[-1, -1]), 0.05)
+    if search.has_fractions and not is_between_samples:
         vector = search.with_whole_delay(vector)
 
     names = [*parameters.names, DELAY]
     values = np.append(parameters.values(vector[layout.params]), delay)
-    sizes = np.maximum(np.abs(values), np.append(parameters.size / 5, 10.0))
-    undetermined, reasons = diagnosis.undetermined(names, values, sizes, covariance, flat)
-    is_flat = flat.any(axis=0)
-    covariance[is_flat] = covariance[:, is_flat] = np.nan
-    covariance[is_flat, is_flat] = np.inf
-
-    noise = np.exp(vector[layout.sensor])
-    errors = search.exact.errors(vector[None])[0, 0]
-    whole = compare(search.exact, vector, [0] * len(logs))
-    held_out = _held_out(search, vector, holdout) if holdout else None
-    for j, channel in enumerate(channels):
-        own = errors[search.exact.columns == j]
-        share = noise[j] / layout.spread[j]
-        notes += diagnosis.misfit(
-            channel.signal.name, whole.percent[j], (held_out or whole).percent[j], share, doubt.whiteness[j], own
+    undetermined, notes = diagnosis.undetermined(parameters, values, doubt)
+    if is_between_samples:
+        notes.append(f"The dead time is {delay:.2f} samples. The fitted plant has the nearest whole number.")
+    if (better := search.better_delay(vector)) is not None:
+        notes.append(
+            f"A delay of about {better:.0f} sample(s) explains the log far better than the plant's {delay:.0f}. "
+            f"Add {DELAY!r} to `params`, and check that inputs[k] was applied after outputs[k] was read."
         )
 
+    whole = compare(search.exact, vector, [0] * len(logs))
+    held_out = _held_out(search, vector, holdout) if holdout else None
+    signals = [channel.signal.name for channel in channels]
+    notes += diagnosis.misfits(signals, search.exact, vector, doubt, whole, held_out or whole)
+
+    is_flat = doubt.flat.any(axis=0)
+    covariance = np.where(is_flat | is_flat[:, None], np.nan, doubt.covariance)
+    covariance[is_flat, is_flat] = np.inf
+    bounds = np.column_stack([[parameters.low, parameters.high], parameters.delay_bounds])
     order = [names.index(name) for name in parameters.order]
-    lows = np.append(parameters.low, parameters.delay_bounds[0])
-    highs = np.append(parameters.high, parameters.delay_bounds[1])
     params = {names[i]: round(values[i]) if names[i] == DELAY else float(values[i]) for i in order}
     return Fit(
         plant=plant.replace(**params),
@@ -66,13 +56,27 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
         covariance=covariance[np.ix_(order, order)],
         undetermined=undetermined,
         initial_states=vector[layout.starts],
-        noise={channel.signal.name: float(level) for channel, level in zip(channels, noise, strict=True)},
-        notes=(*reasons, *notes),
-        _estimates={names[i]: (values[i], lows[i], highs[i]) for i in order},
+        noise=dict(zip(signals, np.exp(vector[layout.sensor]).tolist(), strict=True)),
+        notes=tuple(notes),
+        _estimates={names[i]: (values[i], bounds[0, i], bounds[1, i]) for i in order},
         _logs=logs,
         _channels=channels,
         _whole=whole,
         _held_out=held_out,
+    )
+
+
+def _uncertainty(search: Search, vector: np.ndarray) -> Uncertainty:
+    """In the parameters' own units. The last place is the delay's, which has no error if it is not fitted."""
+    layout = search.layout
+    wanted = np.concatenate([layout.params, layout.delay[: search.has_fractions]])
+    others = np.concatenate([layout.starts.ravel(), search.noise, layout.start_noise])
+    found = uncertainty(search.exact, vector, wanted, others)
+    slopes = np.append(layout.parameters.slopes(vector[layout.params]), 1.0)
+    padding = (0, len(slopes) - len(wanted))
+    return found._replace(
+        covariance=np.pad(found.covariance, padding) * np.outer(slopes, slopes),
+        flat=np.pad(found.flat, [(0, 0), padding]) * slopes,
     )
 
 

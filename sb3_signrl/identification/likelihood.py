@@ -19,6 +19,7 @@ _BATCH = 32  # Models in one pass, where there are many to compare.
 _PULL = 0.1  # Towards the guess, per unit of a coordinate. It matters only where the logs say nothing.
 _SHORTEST_STEP = 1e-9
 _LONGEST_STEP = 1e-3
+_WIDE_STEP = 2e-3
 _OFFSET = 1e9  # On the deviance, so that SciPy's relative tolerance acts as an absolute one.
 
 
@@ -99,12 +100,24 @@ class Likelihood:
                 errors[1 + i, :, rows] = errors[0, :, rows]
         return errors
 
+    def steps_in(self, free: np.ndarray) -> np.ndarray:
+        """For finite differences."""
+        return np.full(len(free), _WIDE_STEP) if self.predictor.has_jumps else self.steps[free]
+
+    def has_jumps(self, vector: np.ndarray) -> bool:
+        """Whether the errors are far from linear in some parameter, over a few of its standard errors."""
+        free = self.layout.params
+        steps = np.minimum(10 * self.steps[free], _LONGEST_STEP)
+        above, below = (self.nudged(vector, free, sign * steps)[:, 0] for sign in (1, -1))
+        bends = np.linalg.norm(above[1:] - 2 * above[0] + below[1:], axis=1)
+        return bool((bends > 0.1 * np.linalg.norm(above[1:] - below[1:], axis=1) + 0.01).any())
+
     def _jacobian(self, vector: np.ndarray, free: np.ndarray) -> np.ndarray:
-        steps = self.steps[free]
+        steps = self.steps_in(free)
         errors = self._levelled(self.nudged(vector, free, steps * self.units[free]))
         slopes = (errors[1:] - errors[0]) / steps[:, None, None]
         slopes[~np.isfinite(slopes).all(axis=(1, 2))] = 0.0
-        # The next step is about one standard error: far above rounding, and wide enough to bridge small kinks.
+        # The next step is about one standard error, which is far above rounding and still linear.
         information = np.sum(slopes[:, 0] ** 2, axis=1)
         self.steps[free] = np.clip(information**-0.5, _SHORTEST_STEP, _LONGEST_STEP)
         pulls = _PULL * (free[:, None] == self.layout.params)

@@ -16,6 +16,7 @@ from signrl_envs.simulation.simulator import Simulation
 
 _ADVANCE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _NUDGE = 1e-4  # As a share of each state's scale.
+_WIDE_NUDGE = 0.1
 _MOST_DIVERGED = 0.02  # The share of samples in which noise may carry the estimate out of the equations' domain.
 
 
@@ -42,6 +43,7 @@ class Predictor:
         self._advance = _ADVANCE(self._simulation.code.address)
         self._readout = readout_of(bare, channels)
         self.substeps = plant.substeps or 1
+        self.has_jumps = False  # As dry friction gives. Finite differences must then be wide enough to average them.
         start = np.abs(nominal("start", plant.start))
         self.scale = np.where(start > 0, start, 1.0)  # How far each state moves. The search revises it.
 
@@ -60,10 +62,9 @@ class Predictor:
         shape = (len(models.delay), *log.outputs.shape)
         found = Prediction(np.empty(shape), np.empty(shape), np.empty((len(log.outputs), len(self.scale))))
         self._simulation.lanes.substeps[:] = self.substeps
+        nudges = self.scale * (_WIDE_NUDGE if self.has_jumps else _NUDGE)
         address = self._simulation.address
-        diverged = kalman.run(
-            self._advance, address, self._lanes, models, log, self._readout, _NUDGE * self.scale, *found
-        )
+        diverged = kalman.run(self._advance, address, self._lanes, models, log, self._readout, nudges, *found)
         if diverged[0] < 0:
             raise PlantError(
                 "One of the plant's functions raised an error, such as an index out of range. "

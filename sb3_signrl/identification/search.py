@@ -68,6 +68,17 @@ class Search:
         free = np.concatenate([self.model, self.noise]) if free is None else free
         return self.exact.descend(vector, free, tolerance=0.1, most_steps=60)
 
+    def better_delay(self, vector: np.ndarray) -> float | None:
+        """For a delay that is not fitted: another that explains the head of the logs far better, if one is near."""
+        if self.parameters.fits_delay or isinstance(self.predictor.plant.actions, int):
+            return None
+        length = self._head_length()
+        rough = self.on([log.head(length) for log in self.logs]).rough
+        freed = rough.descend(vector, np.append(self.model, self.layout.delay), tolerance=1.0, most_steps=20)
+        before, after = rough.deviances(np.array([vector, freed]))
+        delay = freed[self.layout.delay[0]]
+        return delay if after < before - 10 * BETTER and abs(delay - self.parameters.delay) > 0.5 else None
+
     def _head_length(self) -> int:
         """Twice as long as each signal takes to cover half of its range, in the log where that is quickest."""
         signals = [np.hstack(log) for log in self.logs]
@@ -171,7 +182,7 @@ class Search:
             ends = np.array([self._descended(start) for start in (base, *rivals)])
             deviances = self.rough.deviances(ends)
             winner = np.argmax(deviances <= deviances.min() + BETTER)  # A tie goes to the nearest to the guess.
-            if winner or not round_ or deviances[0] < lowest - BETTER:
+            if winner or deviances[0] < lowest - BETTER:
                 settings = self.predictor.substeps, self.predictor.scale
                 found = self._with_enough_substeps(self._with_noise(ends[winner]))
                 if (deviance := self.exact.deviances(found[None])[0]) < lowest:
@@ -185,13 +196,13 @@ class Search:
 
     def _descended(self, vector: np.ndarray) -> np.ndarray:
         for round_ in range(3):
-            shifted = self.best_delay(vector) if self.parameters.fits_delay else vector
+            shifted = self._best_delay(vector) if self.parameters.fits_delay else vector
             if round_ and (shifted == vector).all():
                 break
             vector = self.rough.descend(shifted, self.model, tolerance=1.0, most_steps=20)
         return vector
 
-    def best_delay(self, vector: np.ndarray) -> np.ndarray:
+    def _best_delay(self, vector: np.ndarray) -> np.ndarray:
         """The vector, or the same with any whole delay that does better."""
         shortest, longest = self.parameters.delay_bounds
         longest = min(longest, max(shortest, max(len(log.outputs) for log in self.exact.logs) // 2))
@@ -211,6 +222,7 @@ class Search:
         share = min(3 * level * np.median(errors[0, 1]), 1.0)
         vector[layout.start_noise] = np.log(share * self.predictor.scale)
         vector = self.polish(vector)
+        self.predictor.has_jumps |= self.exact.has_jumps(vector)
         for place, scale in zip(layout.process, self.predictor.scale, strict=True):
             trials = np.tile(vector, (1 + len(_NOISE_LEVELS), 1))
             trials[1:, place] = np.maximum(np.log(scale) + _NOISE_LEVELS, vector[place])

@@ -13,8 +13,6 @@ _HIGHEST_ORDER = 20
 
 
 class Uncertainty(NamedTuple):
-    """In the vector's coordinates."""
-
     covariance: np.ndarray  # Across the flat directions.
     flat: np.ndarray  # A row for each direction along which no prediction changes.
     whiteness: np.ndarray  # For each signal, the share of its errors' variance that earlier errors do not foretell.
@@ -60,7 +58,7 @@ def uncertainty(likelihood: Likelihood, vector: np.ndarray, wanted: np.ndarray, 
 
 def _slopes(likelihood: Likelihood, vector: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The standardised errors, and their central differences with the deviations held, as [error][coordinate]."""
-    steps = np.where(np.isin(free, likelihood.layout.noise), 1e-3, np.maximum(likelihood.steps[free], 1e-5))
+    steps = np.where(np.isin(free, likelihood.layout.noise), 1e-3, np.maximum(likelihood.steps_in(free), 1e-5))
     units = likelihood.units[free]
     is_inside = vector[free] - steps * units > likelihood.layout.bounds()[0, free]
     above = likelihood.nudged(vector, free, steps * units)

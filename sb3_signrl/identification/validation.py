@@ -6,6 +6,8 @@ import numpy as np
 
 from sb3_signrl.identification.likelihood import Likelihood
 
+LOST = 1.5  # Times a signal's spread. A stable model, however poor, is never much further off than the mean is.
+
 
 class Comparison(NamedTuple):
     """
@@ -13,12 +15,14 @@ class Comparison(NamedTuple):
     :param horizon: The most samples that any prediction looks ahead, or None for a free simulation of the whole log.
     :param firsts: In each log, the first sample that is scored.
     :param percent: For each signal, 100 (1 - root mean square error / standard deviation in the whole logs).
+    :param runs_away: Whether a small error in the start grows beyond the signals, even without disturbances.
     """
 
     predictions: list[np.ndarray]
     horizon: int | None
     firsts: list[int]
     percent: np.ndarray
+    runs_away: bool
 
     @property
     def method(self) -> str:
@@ -30,7 +34,7 @@ def compare(likelihood: Likelihood, vector: np.ndarray, firsts: list[int]) -> Co
     spread = likelihood.layout.spread
     horizon = None
     predictions, doubt = _predict(likelihood, vector, horizon)
-    if not (doubt < 1.5 * spread).all():  # A stable model, however poor, is never much further off than the mean.
+    if not (doubt < LOST * spread).all():
         horizon = 1
         predictions, least = _predict(likelihood, vector, horizon)
         while 4 * horizon < max(map(len, predictions)):
@@ -45,7 +49,10 @@ def compare(likelihood: Likelihood, vector: np.ndarray, firsts: list[int]) -> Co
     is_measured = ~np.isnan(pairs[0])
     squares = np.where(is_measured, pairs[0] - pairs[1], 0.0) ** 2
     percent = 100 * (1 - np.sqrt(squares.sum(axis=0) / is_measured.sum(axis=0)) / spread)
-    return Comparison(predictions, horizon, firsts, percent)
+    calm = vector.copy()
+    calm[likelihood.layout.process] = -np.inf
+    runs_away = not (_predict(likelihood, calm, None)[1] < LOST * spread).all()
+    return Comparison(predictions, horizon, firsts, percent, runs_away)
 
 
 def _predict(likelihood: Likelihood, vector: np.ndarray, horizon: int | None) -> tuple[list[np.ndarray], np.ndarray]:
