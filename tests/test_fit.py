@@ -82,7 +82,9 @@ def test_standard_errors_are_those_of_linear_regression():
 
 def test_an_unstable_plant_is_scored_a_few_samples_ahead():
     case = CASES["unstable"]
-    found = fit(case.plant.replace(gravity=-4.0), *simulate(case, 3000, np.random.default_rng(0)), params=["gravity"])
+    u, y = simulate(case, 3000, np.random.default_rng(0))
+    u[500:520] = y[500:900] = np.nan
+    found = fit(case.plant.replace(gravity=-4.0), u, y, params=["gravity"])
     assert_finds(found, case.plant.params, rel=0.2)
     assert 4 <= found.horizon <= 128
     assert "samples ahead" in str(found)
@@ -120,13 +122,14 @@ def test_a_log_may_begin_in_the_middle_of_a_run():
     assert_finds(found, OVEN.params, rel=0.1)
 
 
-def test_several_logs_share_the_parameters_and_have_their_own_starts():
-    starts = [[0.3, 0.0], [-0.1, 2.0], [0.0, -1.0]]
+@pytest.mark.parametrize("n_logs", [3, 6])
+def test_several_logs_share_the_parameters_and_have_their_own_starts(n_logs):
+    starts = [[0.3, 0.0], [-0.1, 2.0], [0.0, -1.0]] * (n_logs // 3)
     logs = [log_of(SPRING.replace(start=start), 200 + 50 * i, seed=i) for i, start in enumerate(starts)]
     found = fit(GUESS, *zip(*logs, strict=True))
     assert_finds(found, TRUTH, rel=0.1)
     np.testing.assert_allclose(found.initial_states, starts, atol=0.02)
-    assert len(found.plot().axes) == 6
+    assert len(found.plot().axes) == 2 * min(n_logs, 4)
 
 
 def test_long_gaps_and_a_slow_sensor_are_bridged():
@@ -159,7 +162,7 @@ def test_it_names_what_the_log_cannot_tell():
         found = fit(LAG.replace(pole=0.5, gain=5.0), *log_of(LAG))
     assert found.undetermined == ("gain", "valve", "unused")
     assert [str(warning.message) for warning in caught] == list(found.notes)
-    assert "changing gain by +1% and valve by -1% changes no prediction" in found.notes[0]
+    assert "changing gain by +1% and valve by -1% has no effect" in found.notes[0]
     assert found.notes[1].startswith("unused cannot be told")
     assert found.params["gain"] * found.params["valve"] == pytest.approx(2.0, rel=0.01)
     assert found.params["unused"] == pytest.approx(3.0)
@@ -171,7 +174,7 @@ def test_it_names_what_the_log_cannot_tell():
 
 def test_a_parameter_that_drowns_in_noise_is_undetermined():
     u, y = log_of(LAG.replace(gain=1e-4))
-    with pytest.warns(UserWarning, match="gain cannot be told .* less than the noise"):
+    with pytest.warns(UserWarning, match="gain cannot be told .* less effect than the noise"):
         assert fit(LAG.replace(gain=1e-4), u, y, params="gain").undetermined == ("gain",)
 
 

@@ -23,7 +23,7 @@ def undetermined(parameters: Parameters, values: np.ndarray, doubt: Uncertainty)
     expected = np.append(parameters.size * np.where(parameters.has_size, 0.2, 20.0), 10.0)
     sizes = np.maximum(np.abs(values), expected)
     is_flat = flat.any(axis=0)
-    notes = [_trade(names, values, direction, "changes no prediction") for direction in flat]
+    notes = [_trade(names, values, direction, "has no effect on any prediction") for direction in flat]
 
     errors = np.sqrt(np.diag(covariance))
     is_vague = (errors > VAGUE * sizes) & ~is_flat
@@ -31,7 +31,7 @@ def undetermined(parameters: Parameters, values: np.ndarray, doubt: Uncertainty)
     while left.any():
         i = np.argmax(errors / sizes * left)
         group = is_vague & (np.abs(covariance[i]) > 0.95 * errors[i] * errors)
-        notes.append(_trade(names, values, covariance[i] * group, "changes the predictions by less than the noise"))
+        notes.append(_trade(names, values, covariance[i] * group, "has less effect than the noise"))
         left &= ~group
     return tuple(name for name, flag in zip(names, is_flat | is_vague, strict=True) if flag), notes
 
@@ -41,7 +41,7 @@ def _trade(names: list[str], values: np.ndarray, direction: np.ndarray, effect: 
     group = [names[i] for i in places]
     if len(group) == 1:
         return (
-            f"{group[0]} cannot be told from the data: a change in it {effect}. "
+            f"{group[0]} cannot be told from the data: it {effect}. "
             "Leave it out of `params`, or add a log in which it matters."
         )
     shares = direction[places] / values[places]

@@ -18,7 +18,7 @@ from signrl_envs import Plant
 def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: list[Channel], holdout: float) -> Fit:
     layout = Layout(parameters, plant.sizes.states, len(logs), _spread(logs, channels))
     _check_count(layout, logs)
-    search = Search(Predictor(plant, channels), layout, logs)
+    search = Search(Predictor(plant, channels, layout.spread), layout, logs)
     vector = search.run()
     doubt = _uncertainty(search, vector)
 
@@ -29,7 +29,7 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
 
     names = [*parameters.names, DELAY]
     values = np.append(parameters.values(vector[layout.params]), delay)
-    undetermined, notes = diagnosis.undetermined(parameters, values, doubt)
+    notes = []
     if is_between_samples:
         notes.append(f"The dead time is {delay:.2f} samples. The fitted plant has the nearest whole number.")
     if (better := search.better_delay(vector)) is not None:
@@ -42,6 +42,8 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
     held_out = _held_out(search, vector, holdout) if holdout else None
     signals = [channel.signal.name for channel in channels]
     notes += diagnosis.misfits(signals, search.exact, vector, doubt, whole, held_out or whole)
+    undetermined, reasons = diagnosis.undetermined(parameters, values, doubt)
+    notes += reasons  # Last, since a wrong model also leaves parameters in doubt.
 
     is_flat = doubt.flat.any(axis=0)
     covariance = np.where(is_flat | is_flat[:, None], np.nan, doubt.covariance)
@@ -105,4 +107,4 @@ def _held_out(search: Search, vector: np.ndarray, holdout: float) -> Comparison:
     """Fit again without the end of each log, and compare that model with the end."""
     firsts = [int(len(log.inputs) * (1 - holdout)) for log in search.logs]
     heads = [log.head(first) for log, first in zip(search.logs, firsts, strict=True)]
-    return compare(search.exact, search.on(heads).polish(vector), firsts)
+    return compare(search.exact, search.on(heads).polish(vector, search.model), firsts)

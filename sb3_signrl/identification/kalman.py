@@ -48,6 +48,7 @@ class Samples(NamedTuple):
     input_variance: np.ndarray
     input_range: np.ndarray
     outputs: np.ndarray
+    is_blind: np.ndarray  # Whether the rig gave no output at all in each sample.
 
 
 class Readout(NamedTuple):
@@ -55,6 +56,14 @@ class Readout(NamedTuple):
 
     weights: np.ndarray
     offsets: np.ndarray
+
+
+class Scales(NamedTuple):
+    """How far each state and each signal moves in the logs, and the finite difference in each state."""
+
+    states: np.ndarray
+    signals: np.ndarray
+    nudges: np.ndarray
 
 
 class Points(NamedTuple):
@@ -75,7 +84,7 @@ def run(
     models: Models,
     log: Samples,
     readout: Readout,
-    nudges: np.ndarray,
+    scales: Scales,
     predictions: np.ndarray,
     deviations: np.ndarray,
     states: np.ndarray,
@@ -84,7 +93,6 @@ def run(
     Predict each output from those before it. Returns each filter's count of diverged steps, or -1 if the plant raised.
 
     :param advance: The plant's machine code, which takes the `address` of its simulation.
-    :param nudges: The finite difference in each state.
     :param predictions: Filled in, as [filter][sample][signal]; and so are their standard `deviations`.
     :param states: Filled in with the first filter's estimates.
     """
@@ -114,14 +122,16 @@ def run(
     jacobian = np.zeros((n + n_signals, n_causes, n_filters))
     product = np.zeros_like(jacobian)
     gain = np.zeros_like(mean)
+    last_seen = mean.copy()
+    is_lost = np.zeros(n_filters, np.bool_)
 
     for k in range(len(log.outputs)):
         is_doubted = k > 0 and _set_inputs(points, models, log, k - 1, input_noise)
         n_active = n_causes if is_doubted else n
-        _set_states(points, mean, nudges, n_active)
+        _set_states(points, mean, scales.nudges, n_active)
         if _evaluate(advance, address, lanes, points, readout, k, (1 + n_active) * n_filters):
             return np.full(n_filters, -1.0)
-        _linearise(points, nudges, n_active, mean, jacobian)
+        _linearise(points, scales.nudges, n_active, mean, jacobian)
         for i in range(n):
             for f in range(n_filters):
                 covariance[i, i, f] += models.process_noise[i, f]
@@ -133,6 +143,11 @@ def run(
                 deviations[f, k, j] = np.sqrt(covariance[n + j, n + j, f])
             if not np.isnan(log.outputs[k, j]):
                 _correct(n + j, log.outputs[k, j], gain, mean, covariance)
+        if log.is_blind[k]:
+            _give_up(scales, last_seen, is_lost, mean, covariance)
+        else:
+            _copy(mean, 0, last_seen, 0, n_filters)
+            is_lost[:] = False
         for i in range(n):
             states[k, i] = mean[i, 0]
     return points.failures[:n_filters]
@@ -292,3 +307,22 @@ def _correct(row: int, measured: float, gain: np.ndarray, mean: np.ndarray, cova
         for j in range(n_rows):
             for f in range(n_filters):
                 covariance[i, j, f] -= gain[i, f] * covariance[row, j, f]
+
+
+@_inlined
+def _give_up(
+    scales: Scales, last_seen: np.ndarray, is_lost: np.ndarray, mean: np.ndarray, covariance: np.ndarray
+) -> None:
+    """
+    In a long gap, an unstable model would run to where no measurement could bring it back.
+
+    So a filter that knows less of a signal than its spread waits where it last saw the plant, and doubts every state.
+    """
+    n = len(scales.states)
+    for f in range(len(is_lost)):
+        for j in range(len(scales.signals)):
+            is_lost[f] |= not covariance[n + j, n + j, f] < scales.signals[j] ** 2
+        for i in range(n if is_lost[f] else 0):
+            mean[i, f] = last_seen[i, f]
+            for j in range(n):
+                covariance[i, j, f] = (2 * scales.states[i]) ** 2 if i == j else 0.0

@@ -16,6 +16,7 @@ from sb3_signrl.identification.predictor import Predictor
 from sb3_signrl.identification.unknowns import Layout
 
 _BATCH = 32  # Models in one pass, where there are many to compare.
+_MANY_LOGS = 4
 _PULL = 0.1  # Towards the guess, per unit of a coordinate. It matters only where the logs say nothing.
 _SHORTEST_STEP = 1e-9
 _LONGEST_STEP = 1e-3
@@ -26,13 +27,18 @@ _OFFSET = 1e9  # On the deviance, so that SciPy's relative tolerance acts as an 
 class Likelihood:
     """
     :param any_level: Whether all noise levels are scaled by the common factor that suits each model best.
+    :param first: The place of the first of these logs among all.
     """
 
-    def __init__(self, predictor: Predictor, layout: Layout, logs: list[Samples], any_level: bool = False) -> None:
+    def __init__(
+        self, predictor: Predictor, layout: Layout, logs: list[Samples], any_level: bool = False, first: int = 0
+    ) -> None:
         self.predictor = predictor
         self.layout = layout
         self.logs = logs
         self.any_level = any_level
+        self.first = first
+        self.has_many_logs = len(logs) > _MANY_LOGS
         self.measured = [~np.isnan(log.outputs) for log in logs]
         ends = np.cumsum([0, *(mask.sum() for mask in self.measured)])
         self.rows = [slice(first, stop) for first, stop in itertools.pairwise(ends)]
@@ -51,7 +57,7 @@ class Likelihood:
         """For each vector, two rows with an entry for each logged value: e / s, and s over the signal's spread."""
         errors = np.empty((len(vectors), 2, self.n_rows))
         for i, (log, measured, rows) in enumerate(zip(self.logs, self.measured, self.rows, strict=True)):
-            values, deviations, _ = self.predictor(self.layout.models(vectors, i), log)
+            values, deviations, _ = self.predictor(self.layout.models(vectors, self.first + i), log)
             kept = slice(None) if measured.all() else measured.ravel()
             errors[:, 1, rows] = deviations.reshape(len(vectors), -1)[:, kept]
             errors[:, 0, rows] = (log.outputs - values).reshape(len(vectors), -1)[:, kept] / errors[:, 1, rows]
@@ -88,7 +94,7 @@ class Likelihood:
     def nudged(self, vector: np.ndarray, free: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The `errors` of the vector, then of a step in each free coordinate."""
         # A log's start affects only that log, so one pass can nudge the same state in all of them.
-        starts = self.layout.starts
+        starts = self.layout.starts[self.first : self.first + len(self.logs)]
         twin = np.arange(self.layout.size)
         twin[starts] = starts[0]
         passes, which = np.unique(twin[free], return_inverse=True)
@@ -125,6 +131,14 @@ class Likelihood:
 
     def descend(self, vector: np.ndarray, free: np.ndarray, tolerance: float, most_steps: int) -> np.ndarray:
         """Move the free coordinates until a step lowers the deviance by less than the tolerance."""
+        if self.has_many_logs and np.isin(free, self.layout.starts).any():
+            # All at once would take the square of their number. The filter's doubt of each start decouples them.
+            for i, log in enumerate(self.logs):
+                alone = Likelihood(self.predictor, self.layout, [log], self.any_level, first=i)
+                vector = alone.descend(vector, self.layout.starts[i], tolerance, most_steps)
+            free = np.setdiff1d(free, self.layout.starts)
+        if not len(free):
+            return vector
         bounds = self.layout.bounds()[:, free]
         units = self.units[free]
         margin = np.minimum(1e-3, np.ptp(bounds, axis=0) / 4)  # SciPy's first steps are as short as this distance.

@@ -31,8 +31,9 @@ class Prediction(NamedTuple):
 class Predictor:
     """Predicts each output of a log from the outputs and inputs before it."""
 
-    def __init__(self, plant: Plant, channels: list[Channel]) -> None:
+    def __init__(self, plant: Plant, channels: list[Channel], spread: np.ndarray) -> None:
         self.plant = plant
+        self._spread = spread
         bare = _bare(plant)
         try:
             self._simulation = Simulation(bare, compiled=True)
@@ -56,15 +57,16 @@ class Predictor:
             input_variance=np.ascontiguousarray(np.vstack([np.ptp(ends, axis=0) ** 2, variance])),
             input_range=ends,
             outputs=np.ascontiguousarray(log.outputs),
+            is_blind=np.isnan(log.outputs).all(axis=1),
         )
 
     def __call__(self, models: kalman.Models, log: kalman.Samples) -> Prediction:
         shape = (len(models.delay), *log.outputs.shape)
         found = Prediction(np.empty(shape), np.empty(shape), np.empty((len(log.outputs), len(self.scale))))
         self._simulation.lanes.substeps[:] = self.substeps
-        nudges = self.scale * (_WIDE_NUDGE if self.has_jumps else _NUDGE)
+        scales = kalman.Scales(self.scale, self._spread, self.scale * (_WIDE_NUDGE if self.has_jumps else _NUDGE))
         address = self._simulation.address
-        diverged = kalman.run(self._advance, address, self._lanes, models, log, self._readout, nudges, *found)
+        diverged = kalman.run(self._advance, address, self._lanes, models, log, self._readout, scales, *found)
         if diverged[0] < 0:
             raise PlantError(
                 "One of the plant's functions raised an error, such as an index out of range. "

@@ -44,7 +44,9 @@ class Search:
         self.noise = np.concatenate([layout.process, layout.sensor, layout.gap[:has_gaps], layout.past[:has_past]])
 
     def on(self, logs: list[Log]) -> Search:
-        return Search(self.predictor, self.layout, logs)
+        other = Search(self.predictor, self.layout, logs)
+        other.exact.steps[:] = self.exact.steps
+        return other
 
     def run(self) -> np.ndarray:
         """The likeliest vector. Long logs start from that of their heads."""
@@ -101,7 +103,7 @@ class Search:
         vector = self._followed(vector)
         for _ in range(3):
             vector = self._rescaled(vector)
-        for i in np.flatnonzero(~parameters.has_size):
+        for i in np.flatnonzero(~parameters.has_size).tolist():
             vector = self._sized(vector, i)
         return vector
 
@@ -195,11 +197,12 @@ class Search:
         return best
 
     def _descended(self, vector: np.ndarray) -> np.ndarray:
+        free = np.setdiff1d(self.model, self.layout.starts) if self.rough.has_many_logs else self.model
         for round_ in range(3):
             shifted = self._best_delay(vector) if self.parameters.fits_delay else vector
             if round_ and (shifted == vector).all():
                 break
-            vector = self.rough.descend(shifted, self.model, tolerance=1.0, most_steps=20)
+            vector = self.rough.descend(shifted, free, tolerance=1.0, most_steps=20)
         return vector
 
     def _best_delay(self, vector: np.ndarray) -> np.ndarray:

@@ -38,5 +38,6 @@ def _allowed(parameters: Parameters, values: np.ndarray, rng: np.random.Generato
     """A value beyond its bounds is drawn between them instead."""
     values = np.where(parameters.is_positive, np.abs(values), values)
     is_bounded = np.isfinite(parameters.high)
-    between = rng.uniform(*np.where(is_bounded, [parameters.low, parameters.high], 0.0), values.shape)
-    return np.where(is_bounded & ~((parameters.low < values) & (values < parameters.high)), between, values)
+    low, high = np.where(is_bounded, [parameters.low, parameters.high], 0.0)
+    between = rng.uniform(low, high, values.shape)
+    return np.where(is_bounded & ~((low < values) & (values < high)), between, values)

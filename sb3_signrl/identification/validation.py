@@ -7,6 +7,7 @@ import numpy as np
 from sb3_signrl.identification.likelihood import Likelihood
 
 LOST = 1.5  # Times a signal's spread. A stable model, however poor, is never much further off than the mean is.
+NEAR = 0.15  # A prediction is worth scoring if it is expected within this share of the spread.
 
 
 class Comparison(NamedTuple):
@@ -32,43 +33,50 @@ class Comparison(NamedTuple):
 def compare(likelihood: Likelihood, vector: np.ndarray, firsts: list[int]) -> Comparison:
     """A plant that runs away or drifts cannot be simulated for long. It is predicted as far ahead as it can be."""
     spread = likelihood.layout.spread
+    lengths = [len(log.outputs) for log in likelihood.logs]
     horizon = None
-    predictions, doubt = _predict(likelihood, vector, horizon)
-    if not (doubt < LOST * spread).all():
+    predicted, deviations = _predict(likelihood, vector, horizon)
+    if not (_usual(deviations) < LOST * spread).all():
         horizon = 1
-        predictions, least = _predict(likelihood, vector, horizon)
-        while 4 * horizon < max(map(len, predictions)):
-            further, doubt = _predict(likelihood, vector, 2 * horizon)
-            if not (doubt < np.maximum(0.2 * spread, 2 * least)).all():
+        predicted, deviations = _predict(likelihood, vector, horizon)
+        allowed = np.maximum(NEAR * spread, 2 * _usual(deviations))
+        while 4 * horizon < max(lengths):
+            further = _predict(likelihood, vector, 2 * horizon)
+            if not (_usual(further[1]) < allowed).all():
                 break
-            predictions = further
+            predicted, deviations = further
             horizon *= 2
+        predicted[deviations > 2 * allowed] = np.nan  # After a gap, the filter has had nothing to predict from.
 
-    scored = zip(likelihood.logs, predictions, firsts, strict=True)
-    pairs = np.concatenate([np.array([log.outputs, predicted])[:, first:] for log, predicted, first in scored], axis=1)
-    is_measured = ~np.isnan(pairs[0])
-    squares = np.where(is_measured, pairs[0] - pairs[1], 0.0) ** 2
-    percent = 100 * (1 - np.sqrt(squares.sum(axis=0) / is_measured.sum(axis=0)) / spread)
+    measured = np.concatenate([log.outputs for log in likelihood.logs])
+    is_late = np.concatenate([np.arange(length) >= first for length, first in zip(lengths, firsts, strict=True)])
+    squares = (measured - predicted)[is_late] ** 2
+    percent = 100 * (1 - np.sqrt(np.nansum(squares, axis=0) / np.sum(~np.isnan(squares), axis=0)) / spread)
+
     calm = vector.copy()
     calm[likelihood.layout.process] = -np.inf
-    runs_away = not (_predict(likelihood, calm, None)[1] < LOST * spread).all()
-    return Comparison(predictions, horizon, firsts, percent, runs_away)
+    runs_away = not (_usual(_predict(likelihood, calm, None)[1]) < LOST * spread).all()
+    return Comparison(np.split(predicted, np.cumsum(lengths)[:-1]), horizon, firsts, percent, runs_away)
 
 
-def _predict(likelihood: Likelihood, vector: np.ndarray, horizon: int | None) -> tuple[list[np.ndarray], np.ndarray]:
-    """The predictions, and the standard deviation that the filter expects of each signal's."""
-    predictions = []
-    variances = []
+def _predict(likelihood: Likelihood, vector: np.ndarray, horizon: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The predictions of all logs end to end, and the standard deviations that the filter expects of them."""
+    parts = []
     for i, log in enumerate(likelihood.logs):
         models = likelihood.layout.models(vector[None], i)
         blocks = np.arange(len(log.outputs)) // (horizon or len(log.outputs))
-        predicted = np.empty_like(log.outputs)
+        part = np.empty((2, *log.outputs.shape))
         for parity in range(2 if horizon else 1):  # The filter sees every other block, and predicts those between.
             is_hidden = blocks % 2 == parity
-            found = likelihood.predictor(
-                models, log._replace(outputs=np.where(is_hidden[:, None], np.nan, log.outputs))
-            )
-            predicted[is_hidden] = found.values[0, is_hidden]
-            variances.append(np.where(np.isnan(found.values), np.inf, found.deviations**2)[0, is_hidden])
-        predictions.append(predicted)
-    return predictions, np.sqrt(np.concatenate(variances).mean(axis=0))
+            outputs = np.where(is_hidden[:, None], np.nan, log.outputs)
+            shown = log._replace(outputs=outputs, is_blind=log.is_blind & bool(horizon))
+            values, deviations, _ = likelihood.predictor(models, shown)
+            part[:, is_hidden] = values[0, is_hidden], deviations[0, is_hidden]
+        parts.append(part)
+    predicted, deviations = np.concatenate(parts, axis=1)
+    return predicted, np.where(np.isnan(predicted + deviations), np.inf, deviations)
+
+
+def _usual(deviations: np.ndarray) -> np.ndarray:
+    """For each signal, a deviation that few samples pass."""
+    return np.quantile(deviations, 0.8, axis=0, method="higher")
