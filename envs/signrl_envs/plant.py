@@ -122,6 +122,7 @@ class Plant:
     :param observation_bounds: The (low, high) of each observation, for the observation space.
     :param specs: Requirements, which training ranks ahead of the cost. With them, `cost` may be left out.
     :param state_names: Labels for plots, tables and the C header. A unit goes in brackets, as in "speed [rad/s]".
+        Plots leave out a state whose name begins with an underscore.
     :param measurement_names: The same for what `observe` returns.
     :param output_names: The same for the outputs.
     :param action_names: The same for the actions.
@@ -174,6 +175,32 @@ class Plant:
         validation.check_settings(self)
         validation.check_lengths(self)
         check_specs(self)
+
+    @staticmethod
+    def from_lti(
+        system: Any,
+        dt: float | None = None,
+        *,
+        actions: Sequence[tuple[float, float]] | tuple[float, float] | int,
+        dead_time: Any = 0.0,
+        gain: Value = 1.0,
+        **fields: Any,
+    ) -> Plant:
+        """
+        A plant from a linear model, sampled exactly. Its outputs are measured, and follow set-points.
+
+        :param system: A transfer function or a state-space model of python-control's or SciPy's.
+        :param dt: The controller's sample time. A discrete model has its own.
+        :param actions: The (low, high) of each input. Any further inputs are counted in `n_disturbances`.
+        :param dead_time: In the unit of `dt`: a number or a `Uniform` for all actions, a list with one for each input,
+            or for transfer functions a matrix as [output][input].
+        :param gain: A factor on the actions, such as `Uniform(0.8, 1.2)`. It becomes the parameter "gain".
+        :param fields: Any others of a plant's. `start`, `reference`, `cost` and `max_steps` have defaults that
+            follow from the model.
+        """
+        from signrl_envs import lti  # It imports this module, and SciPy.
+
+        return lti.plant_from(system, dt, actions, dead_time, gain, fields)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plant:
         return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.

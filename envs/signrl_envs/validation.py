@@ -45,9 +45,11 @@ def check_settings(plant: Plant) -> None:
         if getattr(plant, name) is not None:
             check_count(name, getattr(plant, name))
     if plant.dynamics or plant.dt is not None:
-        _check_positive("dt", plant.dt)
+        check_positive("dt", plant.dt)
+    if (sampled_at := getattr(plant.step, "sample_time", plant.sample_time)) != plant.sample_time:
+        raise ValueError(f"`dt` is {plant.dt!r}, but the model was sampled at {sampled_at:g}. Call `from_lti` again.")
     if plant.max_cost is not None:
-        _check_positive("max_cost", plant.max_cost)
+        check_positive("max_cost", plant.max_cost)
     if plant.integrator not in INTEGRATORS:
         raise ValueError(f"`integrator` is {plant.integrator!r}. Choose from {INTEGRATORS}.")
     if plant.step and plant.substeps not in (None, 1):
@@ -82,6 +84,6 @@ def check_lengths(plant: Plant) -> None:
         raise ValueError(f"`integral_limits` is {plant.integral_limits!r}. Give a positive limit for each `output`.")
 
 
-def _check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: Any) -> None:
     if not (is_finite(value) and value > 0):
         raise ValueError(f"`{name}` is {value!r}. Give a positive number.")

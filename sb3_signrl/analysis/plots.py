@@ -100,12 +100,14 @@ def _rows(trajectories: Trajectories, env: gym.Env) -> list[_Row]:
         for i, output in enumerate(plant.signals("output")):
             values = trajectories.outputs[..., i]
             twins = [j for j in range(states.shape[2]) if np.array_equal(states[..., j], values, equal_nan=True)][:1]
-            label = state_labels[twins[0]] if twins and plant.state_names and not plant.output_names else str(output)
+            is_named = twins and plant.state_names and not state_labels[twins[0]].startswith("_")
+            label = state_labels[twins[0]] if is_named and not plant.output_names else str(output)
             outputs.append(_Row(label, [("output", i), *(("state", j) for j in twins)]))
     if isinstance(space := env.action_space, gym.spaces.Box):
         bounds = np.column_stack([space.low.ravel(), space.high.ravel()]).tolist()
     shown = {signal for row in outputs for signal in row.signals}
     others = [_Row(label, [("state", i)]) for i, label in enumerate(state_labels) if ("state", i) not in shown]
+    others = [row for row in others if not row.label.startswith("_")]
     actions = [_Row(label, [("action", i)], bounds[i]) for i, label in enumerate(action_labels)]
     return (outputs + others)[:_MOST_ROWS] + actions[:_MOST_ROWS]
 

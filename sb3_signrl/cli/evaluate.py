@@ -54,8 +54,11 @@ def evaluate(
         path.parent.mkdir(parents=True, exist_ok=True)
     reports, trajectories, last_env = play(saved, episodes, seed)
     result: dict[str, Any] = {"env": saved.env, "scenarios": reports}
+    rivals_trajectories = None
     if rival is not None:
-        result["baseline"] = play(saved._replace(model=rival, vec_normalize=None), episodes, seed)[0]
+        result["baseline"], rivals_trajectories, _ = play(
+            saved._replace(model=rival, vec_normalize=None), episodes, seed
+        )
     verification = None
     if isinstance(last_env.unwrapped, PlantEnv) and last_env.unwrapped.plant.specs:
         verification = analysis.verify(saved.model, saved.make_env(), rival, seed, vec_normalize=normalizer)
@@ -63,7 +66,7 @@ def evaluate(
     if tuned := getattr(saved.model, "tuned", None):
         result["tuned"] = tuned
     if plot:
-        plots.plot_trajectories(trajectories, last_env).savefig(plot)
+        plots.plot_trajectories(trajectories, last_env, rivals_trajectories).savefig(plot)
     if animation:
         shown = list(_scenarios(saved, render_mode="rgb_array").values())[-1]
         plots.save_animation(saved.model, shown, animation, seed, normalizer)
