@@ -1,6 +1,5 @@
 """One episode of a plant with every range at a chosen value, and the means to play or linearise many in turn."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -11,31 +10,25 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_signrl.analysis.closed_loop import analyse
+from sb3_signrl.analysis.closed_loop import ClosedLoop, analyse
 from sb3_signrl.analysis.feedback import Feedback
-from sb3_signrl.analysis.linearisation import cyclic_states, equilibrium
-from sb3_signrl.analysis.trajectories import Trajectories, record_stepped
+from sb3_signrl.analysis.linearisation import cyclic_states, equilibrium, newton_step
+from sb3_signrl.analysis.rig import Rig
+from sb3_signrl.analysis.trajectories import Trajectories
 from sb3_signrl.analysis.wrappers import control_of, frozen_copy
-from sb3_signrl.controllers.base import NotLowerable
 from sb3_signrl.linear.sampled import SampledPlant
 from sb3_signrl.linear.systems import LinearLoop
-from sb3_signrl.loop.folding import fold
 from sb3_signrl.loop.layers import Role, walk
-from sb3_signrl.rollout.base import Rules
-from sb3_signrl.rollout.compiled import CompiledBackend
-from sb3_signrl.rollout.scene import Unsuitable, describe
-from sb3_signrl.trained.lowering import lower
 from sb3_signrl.trained.models import as_model
-from sb3_signrl.trained.pilot import predictor, statistics_held
-from signrl_envs import DisturbanceWrapper, Plant, PlantEnv, PlantError
-from signrl_envs.compiling.compiler import compile_plant
+from signrl_envs import DisturbanceWrapper, Plant, PlantEnv
 from signrl_envs.ranges import limits, nominal
-from signrl_envs.schedule import Event, tabulate
-from signrl_envs.simulation.agreement import verify_once
+from signrl_envs.schedule import Event
 from signrl_envs.simulation.simulator import Simulation
 
 _PLANT_SETTINGS = ("params", "start", "reference", "initial_action", "delay")
 _LOOP_SETTINGS = ("params", "reference", "delay")  # The others do not move an equilibrium or its poles.
+_TANGENT = 1e-3  # The share of the way to a case at which the slope is taken.
+_SHORTEST_RUN = 100
 
 
 class Range(NamedTuple):
@@ -153,42 +146,19 @@ class Case:
         return ", ".join(words) or "the only case"
 
 
-class _Kernel(CompiledBackend):
-    def pin(self, case: Case, events: np.ndarray) -> None:
-        _pin(self._simulations[0], case)
-        self.scene = self.scene.with_events(events)
-
-
 class Player:
-    """Plays a scenario's cases. It writes their values into one simulation, so nothing is calibrated again."""
+    """Plays a scenario's cases."""
 
     def __init__(self, scenario: Scenario, controller: Any, vec_normalize: VecNormalize | None = None) -> None:
         self.scenario = scenario
-        self.vec_normalize = vec_normalize
-        self.env = scenario.make_env()
-        self.simulation: Simulation = self.env.unwrapped.simulation  # type: ignore[attr-defined]
-        self.pilot = predictor(as_model(controller, scenario.source), self.env, vec_normalize)
-        self.kernel = None
-        with contextlib.suppress(NotLowerable, Unsuitable, PlantError):
-            law, self.parameters = fold(lower(self.pilot.model), self.pilot.parts)
-            self.kernel = _Kernel(describe(self.env), law, Rules(horizon=scenario.n_steps))
-        if self.kernel is None and self.simulation.code is None:
-            with contextlib.suppress(PlantError):  # The plant can be compiled even if the controller cannot.
-                verify_once(Simulation(scenario.plant, True, self.simulation.settings()))
-                self.simulation.code = compile_plant(scenario.plant)
+        self.rig = Rig(as_model(controller, scenario.source), scenario.make_env(), scenario.n_steps, vec_normalize)
 
     def play(self, case: Case) -> Trajectories:
-        seeds = np.array([case.seed])
-        if self.kernel:
-            self.kernel.pin(case, tabulate(case.schedule, self.scenario.plant.sizes.disturbances))
-            return self.kernel.trace(self.parameters, seeds)
-        _pin(self.simulation, case)
-        for layer in walk(self.env):
-            if layer.role is Role.DISTURBANCE:
-                layer.wrapper.schedule = case.schedule
-        with statistics_held(self.pilot.model, self.env, self.vec_normalize):
-            played = record_stepped(self.pilot, self.env, seeds, plant_actions=True)
-        if played.lengths[0] != self.simulation.lanes.step[0]:
+        _pin(self.rig.simulation, case)
+        played = self.rig.play(np.array([case.seed]), case.schedule, plant_actions=True)
+        if self.rig.kernel:
+            return played
+        if played.lengths[0] != self.rig.simulation.lanes.step[0]:
             raise ValueError(
                 "A wrapper of `env` hides some of the plant's samples, on which specs are measured. "
                 "Give the env without it: a model repeats its actions as it did in training."
@@ -206,22 +176,38 @@ class Lineariser:
         params = {name: nominal(name, value).item() for name, value in plant.params.items()}
         plant = plant.replace(params=params, substeps=int(lanes.substeps[0]), delay=0, specs=())
         reference = SampledPlant(plant).reference if callable(plant.reference) else plant.reference
-        self.sampled = SampledPlant(plant.replace(reference=nominal("reference", reference)))
+        self.sampled = SampledPlant(plant.replace(reference=nominal("reference", reference)), long_runs=True)
         self.loop = Feedback(self.sampled, control_of(as_model(controller, scenario.source), env, vec_normalize))
-        state = analyse(self.sampled, self.loop.control).state
-        self.guess = self.loop.started_at(np.append(state, np.zeros(plant.sizes.integrals)))
+        self.guess = self.loop.started_at(np.append(self._run().state, np.zeros(plant.sizes.integrals)))
         self.cyclic = cyclic_states(self.loop, np.array([self.loop.start, self.guess]))
-        if found := equilibrium(self.loop, self.guess, self.cyclic):
-            self.guess = found.z
+        self.nominal = equilibrium(self.loop, self.guess, self.cyclic)
+        self.settings = np.array(list(params.values())), self.sampled.reference
 
     def linearise(self, case: Case) -> LinearLoop | None:
-        self.sampled.pin(case.of("params"), case.of("reference") or self.sampled.reference)
-        found = equilibrium(self.loop, self.guess, self.cyclic)
-        model = found.model if found else analyse(self.sampled, self.loop.control).linear
+        settings = np.array(case.of("params")), np.array(case.of("reference") or self.settings[1])
+        guess = self._predicted(settings)
+        self.sampled.pin(*settings)
+        found = equilibrium(self.loop, guess, self.cyclic)
+        model = found.model if found else self._run().linear
         if model is None:
             return None
         delay = int(case.of("delay")[0])
         return dataclasses.replace(model, delay=delay, open_loop=model.open_loop.delayed(delay))
+
+    def _predicted(self, settings: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """The nominal equilibrium, moved along its tangent. Unmoved, another set-point would saturate the action."""
+        if (nominal := self.nominal) is None:
+            return self.guess
+        changes = []
+        for share in (0.0, _TANGENT):
+            self.sampled.pin(*(old + share * (new - old) for old, new in zip(self.settings, settings, strict=True)))
+            changes.append(self.loop.change(nominal.z))
+        return nominal.z + nominal.subspace.basis @ newton_step(nominal, (changes[1] - changes[0]) / _TANGENT)[0]
+
+    def _run(self) -> ClosedLoop:
+        """One episode mostly comes near enough to the equilibrium."""
+        short = analyse(self.sampled, self.loop.control, n_steps=max(self.sampled.plant.max_steps, _SHORTEST_RUN))
+        return short if short.linear else analyse(self.sampled, self.loop.control)
 
 
 def _pin(simulation: Simulation, case: Case) -> None:

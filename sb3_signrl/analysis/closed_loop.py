@@ -95,17 +95,24 @@ def check_closed_loop(
     results = []
     for set_point in set_points:
         at = plant.replace(reference=limits("set_points", set_point, plant.sizes.errors)[0])
-        result = analyse(SampledPlant(at), control, q, r)
+        result = analyse(SampledPlant(at, long_runs=True), control, q, r)
         if plant.dynamics:
-            result = _compared(result, analyse(SampledPlant(at.replace(substeps=2 * substeps)), control, q, r))
+            finer = SampledPlant(at.replace(substeps=2 * substeps), long_runs=True)
+            result = _compared(result, analyse(finer, control, q, r))
         results.append(result)
     return results
 
 
-def analyse(plant: SampledPlant, control: Control, q: Any = None, r: Any = None) -> ClosedLoop:
-    """The loop at the plant's own parameters, set-point and substeps."""
+def analyse(
+    plant: SampledPlant, control: Control, q: Any = None, r: Any = None, n_steps: int | None = None
+) -> ClosedLoop:
+    """
+    The loop at the plant's own parameters, set-point and substeps.
+
+    :param n_steps: Of its run. By default ten episodes' worth.
+    """
     loop = Feedback(plant, control)
-    states, actions, ended = _run(loop)
+    states, actions, ended = _run(loop, n_steps or max(10 * plant.plant.max_steps, 1000))
     tail = slice(-max(1, len(actions) // 10), None)
     swing = np.ptp(actions[tail], axis=0) / 2
     cyclic = cyclic_states(loop, states[[0, len(states) // 100, -1]])
@@ -177,8 +184,8 @@ def analyse(plant: SampledPlant, control: Control, q: Any = None, r: Any = None)
     return without_poles("not settled", *notes, linear=model)
 
 
-def _run(loop: Feedback) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The states and actions of ten episodes' worth of steps, and whether the episode ended."""
+def _run(loop: Feedback, n_steps: int) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The states and actions, and whether the episode ended."""
     plant = loop.plant
     delay = int(plant.plant.delay)  # type: ignore[arg-type]
     z = loop.start
@@ -186,7 +193,7 @@ def _run(loop: Feedback) -> tuple[np.ndarray, np.ndarray, bool]:
     far = _RUN_AWAY * (np.abs(z) + loop.scales(z, loop.act(z)[0])[0]).max()
     states: list[np.ndarray] = []
     actions = []
-    while len(states) < max(10 * plant.plant.max_steps, 1000) and np.abs(z).max() < far:
+    while len(states) < n_steps and np.abs(z).max() < far:
         states.append(z)
         action, memory = loop.act(z)
         actions.append(action)
@@ -194,7 +201,7 @@ def _run(loop: Feedback) -> tuple[np.ndarray, np.ndarray, bool]:
         following = plant.play(z[: loop.n], in_transit.popleft())
         if following is None:
             return np.array(states), np.array(actions), True
-        z = np.append(following, memory)
+        z = np.concatenate([following, memory])
     return np.array(states), np.array(actions), False
 
 

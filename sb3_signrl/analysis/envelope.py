@@ -8,15 +8,18 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_signrl.analysis.rig import Rig
 from sb3_signrl.analysis.settling import is_unsettled, scored_states
-from sb3_signrl.analysis.trajectories import Trajectories, record
+from sb3_signrl.analysis.trajectories import Trajectories
 from sb3_signrl.analysis.wrappers import frozen_copy, plant_of
 from sb3_signrl.linear.sampled import SampledPlant
 from sb3_signrl.loop.layers import Role, walk
 from sb3_signrl.trained.models import as_model
 from signrl_envs import DisturbanceWrapper, Impulse, Plant, Step
 from signrl_envs.plant import MAX_DELAY
-from signrl_envs.ranges import limits, nominal
+from signrl_envs.ranges import check_count, limits, nominal
+from signrl_envs.schedule import Event
+from signrl_envs.simulation.calibration import calibrate
 from signrl_envs.simulation.simulator import Simulation
 
 _PRECISION = 1 / 32
@@ -56,6 +59,8 @@ def survival_envelope(
     :param n_steps: The length of an episode; by default three times the plant's own.
     :param done_is_goal: Count instead the episodes that `done` ends, without a failure, as survivors.
     """
+    check_count("n_episodes", n_episodes)
+    check_count("seed", seed, lowest=0)
     n_steps = n_steps or 3 * plant_of(plant).max_steps
     env = _nominal_env(plant, n_steps)
     model = as_model(model, env)  # Once, so that it stays the same as the plant changes.
@@ -63,11 +68,19 @@ def survival_envelope(
     params: dict[str, Any] = dict(plant.params)
     sampled = SampledPlant(plant)
 
-    def play(event: Any = (), **changes: Any) -> Trajectories:
-        trial = frozen_copy(env)
-        for name, value in changes.items():
-            setattr(trial.unwrapped, name, value)
-        return record(model, DisturbanceWrapper(trial, event) if event else trial, n_episodes, seed, vec_normalize)
+    can_push = plant.asks_for("d") or not isinstance(plant.actions, int)
+    rig = Rig(model, DisturbanceWrapper(env, ()) if can_push else env, n_steps, vec_normalize)
+
+    def play(*events: Event, **settings: Any) -> Trajectories:
+        """:param settings: Of the simulation's lanes. The rest stay nominal, as the controller's anti-windup must."""
+        lanes = rig.simulation.lanes
+        usual = {name: getattr(lanes, name).copy() for name in settings}
+        for name, value in settings.items():
+            getattr(lanes, name)[:] = value
+        played = rig.play(seed + np.arange(n_episodes), events)
+        for name, value in usual.items():
+            getattr(lanes, name)[:] = value
+        return played
 
     baseline = play()
     scored = scored_states(sampled, baseline.states[0, : baseline.lengths[0] + 1])
@@ -90,7 +103,7 @@ def survival_envelope(
 
     margins = []
     n = plant.sizes
-    if plant.asks_for("d") or not isinstance(plant.actions, int):
+    if can_push:
         for i, axis in enumerate(np.eye(n.disturbances)):
             size = 1.0 if plant.asks_for("d") else float(sampled.span[i]) / 2
             is_named = plant.action_names and not plant.asks_for("d")
@@ -103,17 +116,17 @@ def survival_envelope(
                 margins.append(margin(kind, name, "the input's units", size / 8, size * 1e6, pushed))
     delay = float(limits("delay", plant.delay).max())
     longest = min(MAX_DELAY - delay, n_steps // 4)
-    margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay=int(d))], delay))
+    margins.append(margin("delay", "all inputs", "samples", 1, longest, lambda d: [play(delay_range=d)], delay))
 
-    simulation = env.unwrapped.simulation  # type: ignore[attr-defined]
+    wiring = calibrate(plant).wiring
     noise = plant.noise_levels
     visited = baseline.states[~np.isnan(baseline.states).any(axis=2)]
     readings = [sampled.observe(x) for x in visited[:: 1 + len(visited) // 500]]  # In the plant's units, unwrapped.
-    for i in np.flatnonzero(np.append(np.ones(n.measurements), simulation.own_sensors)).tolist():
+    for i in np.flatnonzero(np.append(np.ones(n.measurements), rig.simulation.own_sensors)).tolist():
         spread = float(np.std(readings, axis=0)[i]) or 1e-3
 
         def noisy(std: float, i: int = i) -> Any:
-            return [play(sensor_noise=np.where(np.arange(len(noise)) == i, std, noise))]
+            return [play(sensor_noise=wiring.noise(np.where(np.arange(len(noise)) == i, std, noise)))]
 
         name = plant.observation_names[i]
         margins.append(margin("sensor noise", name, "standard deviation", spread, 1e4 * spread, noisy, float(noise[i])))
@@ -124,7 +137,8 @@ def survival_envelope(
                 factor = 1 + sign * share
                 # The plant may be faster by this factor. The tasks' own Euler steps are part of their definition.
                 finer = math.ceil(max(factor, 1 / factor)) if plant.dynamics and plant.integrator == "rk4" else 1
-                return [play(substeps=finer * (plant.substeps or 1), **{name: params[name] * factor})]
+                values = list((params | {name: params[name] * factor}).values())
+                return [play(substeps=finer * (plant.substeps or 1), params_range=values)]
 
             margins.append(margin(kind, name, "share of nominal", 0.1, most, wrong))
     return margins
@@ -148,10 +162,13 @@ def _nominal_env(source: Plant | gym.Env, n_steps: int) -> gym.Env:
 def _physical_params(plant: Plant) -> list[str]:
     """Those that affect the motion or the measurements, as opposed to the score or the limits."""
 
-    def outcome(variant: Plant) -> bytes:
-        simulation = Simulation(variant.replace(max_cost=1e30, delay=0), compiled=False)
-        lanes = simulation.lanes
-        low, high = variant.action_bounds
+    simulation = Simulation(plant.replace(max_cost=1e30, delay=0), compiled=False)
+    lanes = simulation.lanes
+    low, high = plant.action_bounds
+    values = lanes.params_range[0].copy()
+
+    def outcome(factors: np.ndarray) -> bytes:
+        lanes.params_range[:] = factors * values
         simulation.advance(lane=0)
         for step in range(20):
             lanes.action[:, 0] = high if step % 5 else low
@@ -159,8 +176,10 @@ def _physical_params(plant: Plant) -> list[str]:
             simulation.advance()
         return lanes.state[:, 0].tobytes() + lanes.observation[:, 0].tobytes()
 
-    usual = outcome(plant)
-    return [name for name, value in plant.params.items() if outcome(plant.replace(**{name: 0.9 * value})) != usual]  # type: ignore[operator]
+    usual = outcome(np.ones(len(values)))
+    return [
+        name for name, axis in zip(plant.params, np.eye(len(values)), strict=True) if outcome(1 - 0.1 * axis) != usual
+    ]
 
 
 def _largest(survives: Callable[[float], bool], start: float, most: float, whole: bool) -> float:

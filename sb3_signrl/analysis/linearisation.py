@@ -133,10 +133,9 @@ def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisat
             return None
         cyclic = linear.cyclic
         basis = linear.subspace.basis
-        slope = (linear.a - linear.b @ linear.gains - np.eye(len(z))) @ basis
-        slope = slope * (~cyclic / linear.scale)[:, None]
-        residual = drift(z) / linear.scale
-        newton = -scipy.linalg.pinv(slope, atol=1e-8) @ residual
+        change = drift(z)
+        residual = change / linear.scale
+        newton, unexplained = newton_step(linear, change)
         for damping in 0.5 ** np.arange(12):
             trial = z + damping * basis @ newton
             if np.linalg.norm(drift(trial) / linear.scale) < np.linalg.norm(residual) and np.abs(newton).max() > 1e-6:
@@ -144,10 +143,18 @@ def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisat
                 break
         else:
             # A policy's float32 leaves a residual, but none that a small step could not explain.
-            solved = np.abs(newton).max() < 1e-2 and np.abs(slope @ newton + residual).max() < 1e-7
+            solved = np.abs(newton).max() < 1e-2 and np.abs(unexplained).max() < 1e-7
             bounded = is_saturated(linear.u, plant.low, plant.high).any() or at_integral_limit(loop, z * ~cyclic)
             return linear if solved and not bounded else None
     return None
+
+
+def newton_step(linear: Linearisation, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The step that stops this change of z in a sample, in the subspace's basis; and the scaled change left."""
+    weights = ~linear.cyclic / linear.scale
+    slope = weights[:, None] * ((linear.a - linear.b @ linear.gains - np.eye(len(change))) @ linear.subspace.basis)
+    step = -scipy.linalg.pinv(slope, atol=1e-8) @ (weights * change)
+    return step, slope @ step + weights * change
 
 
 def at_integral_limit(loop: Feedback, z: np.ndarray) -> bool:

@@ -16,6 +16,8 @@ from signrl_envs import Plant
 
 _N_SWEEP = 2000
 _N_NEAR = 24
+_N_SPARSE = 40
+_N_BESIDE = 8  # On each side of a crossover.
 _ON_AXIS = 0.02  # In radians. A phase that jumps past 180 degrees, as at an undamped mode, is no crossover.
 
 
@@ -116,7 +118,25 @@ def _crossovers(grid: np.ndarray, s: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if kept.sum() < 4:
         return np.empty(0), np.empty(0)
     loop = 1 / s[kept] - 1
+    relevant = _relevant(loop)
     # python-control fits a spline, which a pole on the unit circle would spoil. This has L's crossovers, and no poles.
     bounded = 2 * loop / (1 + np.abs(loop))
-    found = control.stability_margins(control.frd(bounded, grid[kept], smooth=True), returnall=True)
+    found = control.stability_margins(control.frd(bounded[relevant], grid[kept][relevant], smooth=True), returnall=True)
     return found[3], found[4]
+
+
+def _relevant(loop: np.ndarray) -> np.ndarray:
+    """
+    The frequencies to give to python-control, whose time grows with their number and with that of the crossovers.
+
+    They are dense only at a crossover. A delay makes many on the axis, but the small late ones set no margin.
+    """
+    sizes = np.abs(loop)
+    on_circle = np.diff(sizes > 1)
+    on_axis = np.diff(loop.imag > 0) & (np.minimum(loop.real[:-1], loop.real[1:]) < 0)
+    is_rise = on_axis & (np.maximum(loop.real[:-1], loop.real[1:]) < 0) & (np.maximum(sizes[:-1], sizes[1:]) < 1)
+    nearest = np.minimum(sizes[:-1], sizes[1:])[is_rise].max(initial=0.0)
+    last = np.flatnonzero(sizes >= nearest / 2)[-1]
+    crossings = np.flatnonzero((on_circle | on_axis)[: last + 1])
+    dense = np.clip(crossings[:, None] + np.arange(-_N_BESIDE, _N_BESIDE + 2), 0, len(loop) - 1)
+    return np.union1d(dense, np.linspace(0, max(last, 3), _N_SPARSE).astype(int))

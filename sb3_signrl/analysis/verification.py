@@ -150,7 +150,7 @@ class _Trial:
         if not scenario.is_linear:
             self.player = Player(scenario, model, statistics)
             self.measure = self._in_time
-            self.usual_cases = _KERNEL_CASES if self.player.kernel else _PYTHON_CASES
+            self.usual_cases = _KERNEL_CASES if self.player.rig.kernel else _PYTHON_CASES
             return
         self.usual_cases = _LINEAR_CASES
         try:

@@ -10,11 +10,13 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import rollout
+from sb3_signrl.controllers.base import NotLowerable
 from sb3_signrl.controllers.policy import ControllerPolicy
 from sb3_signrl.loop import parts
 from sb3_signrl.loop.layers import Role, normalizers, walk
 from sb3_signrl.loop.statistics import set_moments
 from sb3_signrl.trained.loops import loop_of
+from sb3_signrl.trained.lowering import lower
 from sb3_signrl.trained.models import FunctionModel, as_model
 from sb3_signrl.trained.pilot import Pilot, predictor
 from signrl_envs import Plant, PlantEnv
@@ -92,15 +94,15 @@ def _policy_control(pilot: Pilot) -> Control:
         n_memory = controller.n_memory
 
         def act_exactly(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """`predict` would round the action to float32."""
+            """`predict` would round the action to float32, and takes several times as long."""
             following = memory.copy()
             action = controller.act(parameters, np.reshape(observation, (1, -1)), following[None])[0][0]
             # What is lost in the rounding of the other entries, such as a PID's carry, is no state.
             following[np.abs(following) < _ROUNDING * np.abs([memory, following]).max(initial=0.0)] = 0.0
             return action, following
 
-        if controller.is_tuned and not pilot.parts:
-            return Control(act_exactly, n_memory, is_float64=True)
+        if not pilot.parts and (controller.is_tuned or _acts_as_lowered(pilot.model)):
+            return Control(act_exactly, n_memory, is_float64=controller.is_tuned)
 
     def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pilot.state = (memory[None],) if n_memory else None
@@ -112,6 +114,14 @@ def _policy_control(pilot: Pilot) -> Control:
         return action, pilot.state[0][0]
 
     return Control(act, n_memory, is_float64=False)
+
+
+def _acts_as_lowered(model: Any) -> bool:
+    try:
+        lower(model)
+    except NotLowerable:
+        return False
+    return True
 
 
 def _function_control(model: FunctionModel) -> Control:

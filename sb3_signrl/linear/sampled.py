@@ -5,16 +5,33 @@ from typing import Any
 import numpy as np
 
 from sb3_signrl.linear.systems import StateSpace
-from signrl_envs import Plant
+from signrl_envs import Plant, PlantError
 from signrl_envs.ranges import limits, nominal
+from signrl_envs.simulation.agreement import verify_once
 from signrl_envs.simulation.derivatives import jacobian
 from signrl_envs.simulation.simulator import Simulation
 
+_WORTH_COMPILING = 1000  # States times substeps in an episode. Ten such episodes in Python take as long as compiling.
+
+
+def machine_code(plant: Plant, settings: bytes) -> Any:
+    """The plant compiled and checked, or None if it cannot be."""
+    try:
+        simulation = Simulation(plant, True, settings)
+        verify_once(simulation)
+    except PlantError:
+        return None
+    return simulation.code
+
 
 class SampledPlant:
-    """One sample at t = 0, without noise, disturbance or delay."""
+    """
+    One sample at t = 0, without noise, disturbance or delay.
 
-    def __init__(self, plant: Plant) -> None:
+    :param long_runs: Whether it will play whole episodes, for which a large plant is compiled.
+    """
+
+    def __init__(self, plant: Plant, long_runs: bool = False) -> None:
         self.plant = plant
         self.n = plant.sizes
         self.low, self.high = plant.action_bounds
@@ -22,7 +39,10 @@ class SampledPlant:
         self.middle = (self.low + self.high) / 2
         quiet = plant.replace(delay=0, sensor_noise=0.0, max_cost=1e30)
         self._limited = Simulation(quiet, compiled=False)
-        self._unlimited = Simulation(quiet.replace(failed=None, done=None), compiled=False)
+        settings = self._limited.settings()
+        self._unlimited = Simulation(quiet.replace(failed=None, done=None), False, settings)
+        if long_runs and self.n.states * plant.max_steps * self._limited.lanes.substeps[0] >= _WORTH_COMPILING:
+            self._limited.code = machine_code(quiet, settings)
         for simulation in (self._limited, self._unlimited):
             simulation.lanes.process_noise[:] = 0.0
             simulation.advance(lane=0)
@@ -42,9 +62,9 @@ class SampledPlant:
             simulation.advance(lane=0)
 
     def observe(self, z: np.ndarray) -> np.ndarray:
-        lanes = self._unlimited.lanes
+        lanes = self._limited.lanes
         lanes.start_range[:] = z[: self.n.states]
-        self._unlimited.advance(lane=0)
+        self._limited.advance(lane=0)
         return np.concatenate([lanes.observation[: self.n.measurements + self.n.errors, 0], z[self.n.states :]])
 
     def errors(self, z: np.ndarray) -> np.ndarray:
@@ -52,7 +72,7 @@ class SampledPlant:
 
     def step(self, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         """The next z, whether or not the episode would end."""
-        return self._advance(self._unlimited, z, u)
+        return self._past_limits(z, u)[0]
 
     def play(self, z: np.ndarray, u: np.ndarray) -> np.ndarray | None:
         """The next z, or None if the episode ends."""
@@ -60,8 +80,7 @@ class SampledPlant:
         return z if self._limited.lanes.alive[0] else None
 
     def cost(self, z: np.ndarray, u: np.ndarray) -> float:
-        self.step(z, u)
-        return -float(self._unlimited.lanes.reward[0])
+        return self._past_limits(z, u)[1]
 
     def difference(self, z: np.ndarray, other: np.ndarray) -> np.ndarray:
         """z - other, with wrapped states taken the short way round."""
@@ -95,6 +114,14 @@ class SampledPlant:
         system = StateSpace(ab[:, :n], ab[:, n:], c, np.zeros((len(c), len(u))), self.plant.sample_time)
         return system, plant_quantised or sensor_quantised
 
+    def _past_limits(self, z: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, float]:
+        """The next z and the cost. Only a sample that ends the episode needs the plant without its limits."""
+        for simulation in (self._limited, self._unlimited):
+            following = self._advance(simulation, z, u)
+            if simulation.lanes.alive[0]:
+                break
+        return following, -float(simulation.lanes.reward[0])
+
     def _advance(self, simulation: Simulation, z: np.ndarray, u: np.ndarray) -> np.ndarray:
         lanes = simulation.lanes
         lanes.state[:, 0] = z[: self.n.states]
@@ -102,8 +129,7 @@ class SampledPlant:
         lanes.action[:, 0] = u
         lanes.applied[:, 0] = u
         lanes.alive[0] = 1.0
-        for field in (lanes.total, lanes.step, lanes.failed):
-            field[0] = 0.0
+        lanes.total[0] = lanes.step[0] = lanes.failed[0] = 0.0
         simulation.advance()
         return np.concatenate([lanes.state[:, 0], lanes.integral[:, 0]])
 
