@@ -5,6 +5,7 @@ Each is a ratio that passes below 1. It applies over the plant's ranges, or `at`
 settings, as in `at={"mass": 2.0, "start": [0, 1]}`. A signal is chosen by its index or by its name.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -75,6 +76,10 @@ class TimeSpec(Spec):
     def ratios(self, played: Any, plant: Plant) -> np.ndarray:
         return self.values(played, plant) / self.limit
 
+    def graded(self, played: Any, plant: Plant) -> np.ndarray:
+        """Ratios that a search can climb. They differ from `ratios` only above 1."""
+        return self.ratios(played, plant)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _OnError(TimeSpec):
@@ -99,9 +104,10 @@ class _OnError(TimeSpec):
     def errors(self, played: Any, plant: Plant) -> np.ndarray:
         """As [signal][episode][step]."""
         places = self.signal(plant).places
+        chosen = slice(places[0], places[-1] + 1)  # One or all. A list would copy them.
         if self.state is not None:
-            return np.array([-played.states[:, :, i] for i in places])
-        return np.array([played.references[:, :, i] - played.outputs[:, :, i] for i in places])
+            return np.moveaxis(-played.states[:, :, chosen], 2, 0)
+        return np.moveaxis(played.references[:, :, chosen] - played.outputs[:, :, chosen], 2, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,17 +165,17 @@ class _Settles(_OnStep):
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
         """Infinite for an episode that ends outside the band."""
-        shares = self._shares(played, plant)
+        shares = self._shares(played, plant, first=0)
         outside = shares >= 1
         n_unsettled = np.where(outside.any(axis=1), outside.shape[1] - outside[:, ::-1].argmax(axis=1), 0)
         times = np.where(outside[:, -1], np.inf, n_unsettled * plant.sample_time)
         return np.where(np.isnan(shares[:, -1]), np.nan, times)
 
     def ratios(self, played: Any, plant: Plant) -> np.ndarray:
-        return self._shares(played, plant)[:, last_sample(self.limit, plant) :].max(axis=1)
+        return self._shares(played, plant, last_sample(self.limit, plant)).max(axis=1)
 
-    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
-        """Of the band, as [episode][step] from the event on."""
+    def _shares(self, played: Any, plant: Plant, first: int) -> np.ndarray:
+        """Of the band, as [episode][step] from this many samples after the event."""
         raise NotImplementedError
 
     def _check_time(self, plant: Plant, event: int) -> None:
@@ -201,10 +207,10 @@ class SettlingTime(_Settles):
         if self.within is None:
             self._check_steps(plant)
 
-    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
+    def _shares(self, played: Any, plant: Plant, first: int) -> np.ndarray:
         errors = self.errors(played, plant)
         band = self.within or self.band * self.step_sizes(errors, plant)[:, :, None]
-        return (np.abs(errors) / band).max(axis=0)
+        return _worst_signal(np.abs(errors[:, :, first:]) / band)
 
 
 @dataclass(frozen=True)
@@ -236,8 +242,8 @@ class Recovery(_Settles):
             )
         self._check_time(plant, event=plant.max_steps // 2)
 
-    def _shares(self, played: Any, plant: Plant) -> np.ndarray:
-        return np.abs(self.errors(played, plant)[:, :, plant.max_steps // 2 :]).max(axis=0) / self.within
+    def _shares(self, played: Any, plant: Plant, first: int) -> np.ndarray:
+        return _worst_signal(np.abs(self.errors(played, plant)[:, :, plant.max_steps // 2 + first :])) / self.within
 
 
 @dataclass(frozen=True)
@@ -284,6 +290,11 @@ class Peak(TimeSpec):
         signal = getattr(played, f"{chosen.kind}s")[:, :, chosen.places[0]]
         return np.maximum(signal.max(axis=1) - self.about, self.about - signal.min(axis=1))
 
+    def graded(self, played: Any, plant: Plant) -> np.ndarray:
+        if self.action is None:
+            return self.ratios(played, plant)
+        return _with_excess(np.abs(played.actions[:, :, self.signal(plant).places[0]] - self.about) / self.limit)
+
     def signal(self, plant: Plant) -> _Chosen:
         kinds = [kind for kind in ("state", "output", "action") if getattr(self, kind) is not None]
         if len(kinds) != 1:
@@ -310,10 +321,16 @@ class ActionRate(TimeSpec):
         _chosen(plant, "action", self.action)
 
     def values(self, played: Any, plant: Plant) -> np.ndarray:
+        return self._rates(played, plant).max(axis=1)
+
+    def graded(self, played: Any, plant: Plant) -> np.ndarray:
+        return _with_excess(self._rates(played, plant) / self.limit)
+
+    def _rates(self, played: Any, plant: Plant) -> np.ndarray:
         before = plant.initial_action_range.mean(axis=0)
         places = _chosen(plant, "action", self.action).places
-        moves = [np.abs(np.diff(played.actions[:, :, i], prepend=before[i])).max(axis=1) for i in places]
-        return np.max(moves, axis=0) / plant.sample_time
+        moves = [np.abs(np.diff(played.actions[:, :, i], prepend=before[i])) for i in places]
+        return _worst_signal(moves) / plant.sample_time
 
 
 @dataclass(frozen=True)
@@ -409,6 +426,23 @@ def _chosen(plant: Plant, kind: str, choice: Choice) -> _Chosen:
     if isinstance(place, bool) or not isinstance(place, int | np.integer) or not 0 <= place < len(signals):
         raise ValueError(f"A spec's `{kind}` is {choice!r}. Give one of {names}, or its index.")
     return _Chosen(kind, [int(place)], *signals[place])
+
+
+def _worst_signal(signals: Any) -> np.ndarray:
+    """The maximum along the first axis. A lone signal is not copied."""
+    return functools.reduce(np.maximum, signals)
+
+
+def _with_excess(ratios: np.ndarray) -> np.ndarray:
+    """
+    The peak of ratios[episode][step], or if it misses, 1 and the excess of every step.
+
+    The bounds clip an action, so its peak alone is the same for all controllers that reach one.
+    """
+    peaks = ratios.max(axis=1)
+    missed = peaks > 1
+    peaks[missed] = 1 + np.maximum(ratios[missed] - 1, 0.0).sum(axis=1)
+    return peaks
 
 
 def last_sample(time: float, plant: Plant) -> int:

@@ -22,7 +22,7 @@ from signrl_envs.specs import Spec, TimeSpec, plant_at
 
 AIM = 0.95  # Training leaves this much room in each ratio, since random draws seldom reach a corner.
 FINE_FACTOR = 10.0  # Missing a spec by a factor of e costs this many episodes at the worst cost seen.
-ROOM_SHARE = 0.01  # Where there is no cost, lower ratios earn this share of the fine.
+ROOM_SHARE = 0.01  # Where there is no cost, lower ratios and calmer actions earn this share of the fine.
 WORST_RATIO = 1e9
 MOST_TRACED = 2**18  # Steps at a time, which bounds the memory.
 JUDGING_EPISODES = 256
@@ -38,6 +38,13 @@ class _Scenario(NamedTuple):
 
     backend: CompiledBackend
     specs: list[TimeSpec]
+
+
+class _Played(NamedTuple):
+    episodes: Episodes
+    ratios: np.ndarray  # As [spec][episode].
+    crashes: np.ndarray  # The return of each episode that crashed.
+    chatter: np.ndarray
 
 
 class SpecBackend(Backend):
@@ -69,13 +76,17 @@ class SpecBackend(Backend):
         rows, which = np.unique(jobs.which, return_inverse=True)
         all_ratios = [self.loops.graded(parameters.take(rows), AIM)[:, which]]
         fines = np.zeros(len(jobs.seeds))
+        # A relay meets specs in time with the most room, so room alone would drive the gains to infinity.
+        # All large gains chatter alike, so their size must show the way back.
+        sharpness = 1 + np.log1p(np.abs(parameters.weights).max(axis=1))[jobs.which] / 10
         for scenario in self.scenarios.values():
-            played, ratios, crashes = _play(scenario, parameters, jobs)
-            all_ratios.append(ratios)
+            played = _play(scenario, parameters, jobs, graded=True)
+            all_ratios.append(played.ratios)
+            fines += self.fine * ROOM_SHARE * len(scenario.specs) * played.chatter * sharpness
             if scenario.backend is self.inner:
-                episodes = played
+                episodes = played.episodes
             else:
-                fines -= crashes
+                fines -= played.crashes
         fines += self._fines(np.vstack(all_ratios))
         episodes = episodes or self.inner.run(parameters, jobs)
         return episodes._replace(returns=episodes.returns - fines)
@@ -93,7 +104,8 @@ class SpecBackend(Backend):
         worst: list[tuple[Spec, float]] = []
         for scenario in self.scenarios.values():
             scenario.backend.lift_time_limit()
-            worst += zip(scenario.specs, _play(scenario, parameters, jobs)[1].max(axis=1).tolist(), strict=True)
+            ratios = _play(scenario, parameters, jobs, graded=False).ratios
+            worst += zip(scenario.specs, ratios.max(axis=1).tolist(), strict=True)
         worst += zip(self.loops.specs, self.loops.ratios(parameters)[:, 0].tolist(), strict=True)
         return [Miss(spec.describe(self.plant), ratio) for spec, ratio in worst if ratio >= 1]
 
@@ -109,12 +121,17 @@ class SpecBackend(Backend):
                 scenario.backend.close()
 
 
-def spec_scene(access: Access, controller: Controller) -> Scene | None:
-    """The env as the kernel needs it, if its plant has specs."""
-    plant = access.plant()
+def spec_scene(access: Access, controller: Controller, backend: Backend | None = None) -> Scene | None:
+    """
+    The env as the kernel needs it, if its plant has specs.
+
+    :param backend: A compiled one has the scene already, which saves fetching the plant from the workers again.
+    """
+    known = backend.scene if isinstance(backend, CompiledBackend) else None
+    plant = known.plant if known else access.plant()
     if plant is None or not plant.specs:
         return None
-    scene = access.call_all("scene", True)[0]
+    scene = known or access.call_all("scene", True)[0]
     if parts := access.describe().parts:
         scene = f"it is wrapped in {parts[0].name}"
     if controller.python_only:
@@ -142,21 +159,30 @@ def _scene_of(spec: TimeSpec, scene: Scene) -> Scene:
     return own if schedule is not None else own.with_events(scene.events)
 
 
-def _play(scenario: _Scenario, parameters: Parameters, jobs: Jobs) -> tuple[Episodes, np.ndarray, np.ndarray]:
-    """The episodes, their ratios as [spec][episode], and the return of each that crashed."""
+def _play(scenario: _Scenario, parameters: Parameters, jobs: Jobs, graded: bool) -> _Played:
     backend = scenario.backend
+    plant = backend.scene.plant
     size = max(MOST_TRACED // backend.n_steps, 32)
     parts = []
     for first in range(0, len(jobs.seeds), size):
         episodes, played = backend.run_traced(parameters, jobs.take(slice(first, first + size)))
         crashes = np.where(played.failed, episodes.totals, 0.0)
-        parts.append((*episodes[:3], _ratios(scenario.specs, played, backend.scene.plant).T, crashes))
-    returns, totals, tallies, ratios, crashes = map(np.concatenate, zip(*parts, strict=True))
-    return Episodes(returns, totals, tallies), ratios.T, crashes
+        held = played.held()
+        ratios = _ratios(scenario.specs, held, plant, graded)
+        parts.append((*episodes[:3], ratios.T, crashes, _chatter(held.actions, plant)))
+    returns, totals, tallies, ratios, crashes, chatter = map(np.concatenate, zip(*parts, strict=True))
+    return _Played(Episodes(returns, totals, tallies), ratios.T, crashes, chatter)
 
 
-def _ratios(specs: list[TimeSpec], played: Trajectories, plant: Plant) -> np.ndarray:
-    held = played.held()
+def _chatter(actions: np.ndarray, plant: Plant) -> np.ndarray:
+    """For each episode, the root of its mean move as a share of the range. It is 0 where a cost can price moves."""
+    if plant.cost is not no_cost or isinstance(plant.actions, int):
+        return np.zeros(len(actions))
+    moves = np.abs(np.diff(actions, axis=1)).sum(axis=1) / actions.shape[1] / np.ptp(plant.action_bounds, axis=0)
+    return np.sqrt(np.nan_to_num(moves.mean(axis=1), nan=1.0))
+
+
+def _ratios(specs: list[TimeSpec], played: Trajectories, plant: Plant, graded: bool) -> np.ndarray:
     with np.errstate(all="ignore"):
-        ratios = np.array([spec.ratios(held, plant) for spec in specs])
+        ratios = np.array([(spec.graded if graded else spec.ratios)(played, plant) for spec in specs])
     return np.where((ratios < WORST_RATIO) & ~played.failed, ratios, WORST_RATIO)

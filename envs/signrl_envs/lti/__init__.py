@@ -46,31 +46,36 @@ def plant_from(system: Any, dt: float | None, actions: Any, dead_time: Any, gain
     fields["start"] = _start(model, sampled, bare, fields.get("start"))
     fields["state_names"] = _state_names(system, model, sampled, fields.get("state_names"))
     fields.setdefault("action_names", reading.labels(system, "input")[:n_actions])
-    names = fields.get("output_names") or reading.labels(system, "output")
+    names = reading.labels(system, "output")
+    if "output" not in fields:
+        names = fields.get("output_names") or names
     if "observe" not in fields:
         fields["observe"] = source.outputs(sampled.c)
         fields.setdefault("measurement_names", names if len(names) == len(sampled.c) else ())
+    return bare.replace(**{"cost": None} | fields | _task(sampled, bare, names, fields))
 
-    has_own_output = "output" in fields
-    has_own_score = fields.get("cost") or fields.get("reward")
-    n_tracked = len(sampled.c) if has_own_output else _count_tracked(sampled, bare, fields.get("reference"))
-    delay = float(limits("delay", bare.delay).max())
+
+def _task(sampled: Sampled, plant: Plant, names: list[str], fields: dict[str, Any]) -> dict[str, Any]:
+    """The outputs, set-points, cost and length of an episode, as far as `fields` leaves them open."""
+    has_score = "cost" in fields or "reward" in fields
+    n_tracked = _count_tracked(sampled, plant, None if "output" in fields else fields.get("reference"))
+    tracked = sampled._replace(b=nominal("gain", plant.params["gain"]) * sampled.b, c=sampled.c[:n_tracked])
     if "max_steps" in fields:
         check_count("max_steps", fields["max_steps"])
-    scales = tracking.scales(sampled, bare.action_bounds, n_tracked, delay, fields.get("max_steps"))
-    if "max_steps" not in fields:
-        fields["max_steps"] = scales.max_steps()
-    if has_own_output:
-        if not (has_own_score or fields.get("specs")):
+    delay = float(limits("delay", plant.delay).max())
+    scales = tracking.scales(tracked, plant.action_bounds, delay, fields.get("max_steps"))
+    task = {"max_steps": fields.get("max_steps") or scales.max_steps()}
+    if "output" in fields:
+        if not (has_score or fields.get("specs")):
             raise ValueError("`output` is given, but the default cost is on the system's own. Give a `cost` too.")
-    else:
-        fields["output"] = source.outputs(sampled.c[:n_tracked])
-        fields["output_names"] = names[:n_tracked] if len(names) == len(sampled.c) else names
-        reference = fields["reference"] if "reference" in fields else scales.references()
-        fields["reference"] = [reference] * n_tracked if _is_lone(reference) else reference
-        if not has_own_score:
-            fields["cost"] = source.cost(sampled.c[:n_tracked], *scales.weights())
-    return bare.replace(**{"cost": None} | fields)
+        return task
+    reference = fields["reference"] if "reference" in fields else scales.references()
+    task["reference"] = [reference] * n_tracked if _is_lone(reference) else reference
+    task["output"] = source.outputs(tracked.c)
+    task["output_names"] = names[:n_tracked] if len(names) == len(sampled.c) else names
+    if not has_score:
+        task["cost"] = source.cost(tracked.c, *scales.weights())
+    return task
 
 
 def _is_lone(value: Any) -> bool:

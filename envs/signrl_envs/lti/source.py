@@ -1,6 +1,7 @@
 """Writes matrices out as the functions that an author would: tuples of sums, which compile to the fastest code."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,6 @@ def _sum(weights: np.ndarray, terms: Sequence[str]) -> str:
 
 
 def _function(name: str, arguments: str, result: str) -> Function:
-    scope: dict[str, Function] = {}
+    scope: dict[str, Any] = {"__name__": "__main__"}  # So it is checked and pickled as a user's own function is.
     exec(compile(f"def {name}({arguments}):\n    return {result}", "<Plant.from_lti>", "exec"), scope)
     return scope[name]

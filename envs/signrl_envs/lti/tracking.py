@@ -48,7 +48,7 @@ class Scales(NamedTuple):
             warnings.warn(
                 f"`system` takes about {self.lag:,.0f} samples to respond, but episodes are cut to {MOST_STEPS:,}. "
                 "Lengthen `dt`, or give `max_steps`.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return min(max(10 * round(N_LAGS * self.lag / 10), FEWEST_STEPS), MOST_STEPS)
 
@@ -57,7 +57,7 @@ class Scales(NamedTuple):
         return 1 / np.where(self.reach > 0, self.reach, 1.0), MOVE_PRICE * self.lag / self.push
 
 
-def scales(system: Sampled, bounds: np.ndarray, n_tracked: int, delay: float, max_steps: int | None) -> Scales:
+def scales(system: Sampled, bounds: np.ndarray, delay: float, max_steps: int | None) -> Scales:
     """
     :param bounds: The lowest and the highest actions.
     :param delay: The plant's own, in samples.
@@ -74,7 +74,7 @@ def scales(system: Sampled, bounds: np.ndarray, n_tracked: int, delay: float, ma
         lag = max(2 * lag, FEWEST_STEPS / N_LAGS)
 
     def gain(z: float) -> np.ndarray:
-        return system.c[:n_tracked] @ np.linalg.solve(z * np.eye(len(poles)) - system.a, system.b[:, :n_actions])
+        return system.c @ np.linalg.solve(z * np.eye(len(poles)) - system.a, system.b[:, :n_actions])
 
     push = USUAL_PUSH * np.ptp(bounds, axis=0)
     usable = min(lag, (max_steps or math.inf) / N_LAGS)
