@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import control
 import gymnasium as gym
@@ -262,6 +263,22 @@ def test_training_says_by_how_much_it_misses():
 
 
 @pytest.mark.filterwarnings("ignore:The controller misses")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("extra", [[], [specs.Peak(10, action=0)]], ids=["free", "peak"])
+def test_free_gains_do_not_run_to_a_relay(extra, seed):
+    plant = MASS.replace(cost=None, max_steps=200, specs=[specs.Overshoot(0.02), specs.SettlingTime(1.5), *extra])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = SIGNRL(PID(), plant.make(), seed=seed).learn(1_500_000)
+    assert np.ptp(analysis.record(model, plant.make(), 1).actions[0, 150:]) < 0.1
+
+
+def test_a_clipped_action_is_graded_by_how_long_it_stays_beyond_its_limit():
+    played = SimpleNamespace(actions=np.array([[20, 20, 20], [20, 5, 0], [5, -8, 0.0]])[:, :, None])
+    peak = specs.Peak(10, action=0)
+    assert peak.ratios(played, MASS).tolist() == [2, 2, 0.8]
+    assert peak.graded(played, MASS).tolist() == [4, 2, 0.8]
+
+
 def test_training_to_specs_resumes_exactly():
     model = SIGNRL(PID(), DEMANDING.make(), seed=0).learn(60_000)
     model.save("half")
@@ -282,6 +299,14 @@ def test_evaluate_exits_with_3_on_a_failed_spec(trained, signrl, capsys):  # noq
     assert "has no 'hard'" in signrl(f"{command} --baseline mass.py:hard", fails=True)
     assert app(f"{command} --env-kwarg mass=5.0 --baseline model.zip".split(), standalone_mode=False) == 3
     assert re.search(r"settling time of position.*FAIL.*FAIL", capsys.readouterr().out)
+
+
+@pytest.mark.filterwarnings("ignore:.*not the plant that")
+def test_the_plot_of_evaluate_shows_the_baseline(trained, signrl):  # noqa: F811
+    Path("mass.py").write_text(SOURCE)
+    trained.save("model.zip")
+    signrl("evaluate model.zip --env mass.py:plant --episodes 1 --baseline mass.py:soft --plot both.svg")
+    assert "<!-- baseline -->" in Path("both.svg").read_text()
 
 
 def test_a_saved_baseline_takes_along_the_statistics_beside_it():
