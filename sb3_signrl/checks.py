@@ -22,6 +22,8 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def check_memory(n_bytes: float, what: str, remedy: str) -> None:
+    if n_bytes < 1e8:  # Asking takes as long as a small generation.
+        return
     available = psutil.virtual_memory().available
     if n_bytes > available:
         raise ValueError(

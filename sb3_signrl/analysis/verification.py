@@ -27,6 +27,7 @@ NO_FAILURE = "no episode fails"
 _KERNEL_CASES = 600
 _PYTHON_CASES = 100
 _LINEAR_CASES = 32
+_FLAT = 1e-6
 
 _MARGINS = {GainMargin: "gain_db", PhaseMargin: "phase_deg", DelayMargin: "delay"}
 
@@ -172,6 +173,9 @@ class _Trial:
             outcomes = self.tried(self.scenario.case(*point))
             if self.scenario.is_linear and all(outcome.ratio == math.inf for outcome in outcomes):
                 return  # Nothing is worse, and a case with no equilibrium takes a long run.
+        ratios = [[outcome.ratio for outcome in outcomes] for outcomes in self.outcomes.values()]
+        if self.scenario.is_linear and np.allclose(ratios, ratios[0], rtol=_FLAT, atol=0):
+            return  # As for a linear plant at any set-point. A search would follow only rounding.
         # A settling time moves in jumps, so its ratio leads the way. Its value then gets a search too.
         aims = [(i, by_ratio) for by_ratio in (True, False) for i in range(len(self.specs))]
         aims = [(i, by_ratio) for i, by_ratio in aims if by_ratio or isinstance(self.specs[i], TimeSpec)]

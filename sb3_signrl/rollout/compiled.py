@@ -55,7 +55,7 @@ class CompiledBackend(Backend):
 
         def play(block: kernel.Block, part: slice) -> int:
             work = (jobs.which[part], jobs.seeds[part], self.scene.events, self.n_steps, float(self.rules.gamma))
-            return kernel.play(block, *controller, *work, sums[part], tallies[part], trace[part])
+            return kernel.play(block, *controller, *work, sums[part], tallies[part], trace, part.start)
 
         n_packs = -(-n // LANES)
         n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
@@ -92,13 +92,13 @@ class CompiledBackend(Backend):
         ends = np.cumsum([n.states, self.controller.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
         n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
         check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
-        rows = np.empty((len(seeds), self.n_steps + 1, ends[-1] + 2))
-        episodes = self.run(parameters, jobs, rows)
+        rows = np.empty((ends[-1] + 1, self.n_steps + 1, len(seeds))).T  # Neighbouring lanes write side by side.
+        episodes = self.run(parameters, jobs, rows.T)
         lengths = episodes.lengths.astype(int)
-        alive, failed = rows[np.arange(len(seeds)), lengths, -2:].T.astype(bool)
-        steps = np.arange(rows.shape[1])
-        rows[steps > lengths[:, None]] = np.nan
-        rows[steps == lengths[:, None], ends[3] :] = np.nan
+        alive, failed = rows[:, :2, -1].T.astype(bool)
+        for k in np.flatnonzero(lengths < self.n_steps):
+            rows[k, lengths[k] + 1 :] = np.nan
+            rows[k, lengths[k], ends[3] :] = np.nan
         states, observations, outputs, references, actions, disturbances, _ = np.split(rows, ends, axis=2)
         inputs = actions[:, :-1], disturbances[:, :-1]
         outcomes = (episodes.totals, lengths, alive, failed)

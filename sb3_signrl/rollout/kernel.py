@@ -66,13 +66,15 @@ def _n_running(b: Block, n_steps: int) -> float:
 
 
 @inline
-def _trace(b: Block, lane: int, trace: np.ndarray) -> None:
-    row = trace[int(b.step[0, lane])]
-    row[-2] = b.alive[0, lane]
-    row[-1] = b.failed[lane]
+def _trace(b: Block, first: int, stop: int, jobs: np.ndarray, trace: np.ndarray, offset: int) -> None:
+    """Of the busy lanes in this range. It takes no slices, whose reference counts would cost more than a step."""
+    column = 0
     for field in (b.state, b.frame.observation, b.output, b.reference, b.frame.action, b.disturbance):
-        from_lane(field, lane, row)
-        row = row[len(field) :]
+        for i in range(len(field)):
+            for k in range(np.uint64(first), np.uint64(stop)):
+                if jobs[k] >= 0:
+                    trace[column, np.uint64(b.step[0, k]), np.uint64(offset + jobs[k])] = field[i, k]
+            column += 1
 
 
 @inline
@@ -100,12 +102,13 @@ def play(
     sums: np.ndarray,
     tallies: np.ndarray,
     trace: np.ndarray,
+    offset: int,
 ) -> int:
     """
     Play the episodes, and fill in their `sums` and `tallies`.
 
-    :param trace: Empty, or [episode][step] rows of state, observation, output, reference, action, disturbance,
-        alive and failed.
+    :param trace: Empty, or [signal][step][offset + job] for state, observation, output, reference, action and
+        disturbance. A last signal begins with alive and failed.
     """
     status = FINISHED
     next_job = n_busy = 0
@@ -125,7 +128,9 @@ def play(
                     from_lane(b.sums, k, sums[jobs[k]])
                     from_lane(b.tally, k, tallies[jobs[k]])
                     if len(trace):
-                        _trace(b, k, trace[jobs[k]])
+                        _trace(b, k, k + 1, jobs, trace, offset)
+                        trace[-1, 0, offset + jobs[k]] = b.alive[0, k]
+                        trace[-1, 1, offset + jobs[k]] = b.failed[k]
                     jobs[k] = -1
                     b.alive[0, k] = 0.0
                     n_busy -= 1
@@ -150,9 +155,8 @@ def play(
             for i in range(len(b.disturbance)):
                 store(b.disturbance, i, 0.0)
             add_events(events, 0, b.seed, b.step[0], b.disturbance)
-        for k in range(LANES if len(trace) else 0):
-            if jobs[k] >= 0:
-                _trace(b, k, trace[jobs[k]])
+        if len(trace):
+            _trace(b, 0, LANES, jobs, trace, offset)
         if _advance(b.code, b.record, STEP, LANES):
             return RAISED
         reward = alive * load(b.reward, 0)

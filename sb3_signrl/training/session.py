@@ -132,7 +132,6 @@ class Session:
         controller = self.search.controller
         rules = Rules(float(s.gamma), s.horizon, s.episode_limit, self.budget.deadline)
         n_threads = s.n_threads or n_cores()
-        scene = requirements.spec_scene(access, controller)
         with rollout.open_backend(
             "stepped" if forced else s.backend,
             access,
@@ -141,6 +140,7 @@ class Session:
             n_threads,
             self.clock.live_step if own else None,
         ) as (backend, reason):
+            scene = requirements.spec_scene(access, controller, backend)
             self.model.backend_used = backend.name
             reason = f"{own} may need each step" if forced else reason
             self.model.logger.info(f"Using the {backend.name} back end: {reason}.")

@@ -1,5 +1,6 @@
 """Writes matrices out as the functions that an author would: tuples of sums, which compile to the fastest code."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def cost(c: np.ndarray, error_weights: np.ndarray, move_weights: np.ndarray) -> 
 
 
 def _states(matrix: np.ndarray) -> list[str]:
-    return [f"x[{i}]" for i in range(matrix.shape[1])]
+    return [f"x{i}" for i in range(matrix.shape[1])]
 
 
 def _product(matrix: np.ndarray, vector: Sequence[str]) -> list[str]:
@@ -42,5 +43,7 @@ def _sum(weights: np.ndarray, terms: Sequence[str]) -> str:
 
 def _function(name: str, arguments: str, result: str) -> Function:
     scope: dict[str, Any] = {"__name__": "__main__"}  # So it is checked and pickled as a user's own function is.
-    exec(compile(f"def {name}({arguments}):\n    return {result}", "<Plant.from_lti>", "exec"), scope)
+    # Each state is read once, since Numba takes far longer to compile an index than a name.
+    reads = "".join(f"    x{i} = x[{i}]\n" for i in dict.fromkeys(re.findall(r"\bx(\d+)", result)))
+    exec(compile(f"def {name}({arguments}):\n{reads}    return {result}", "<Plant.from_lti>", "exec"), scope)
     return scope[name]
