@@ -132,6 +132,18 @@ def _keeping_nan(choose: Function) -> Function:
     return apply
 
 
+def _nan_if_singular(function: Function) -> Function:
+    def apply(*arrays: Any) -> Any:
+        try:
+            return function(*arrays)
+        except np.linalg.LinAlgError:
+            if np.shape(arrays[0]) != (len(arrays[-1]),) * 2:
+                raise
+            return np.full(np.shape(arrays[-1]), math.nan)
+
+    return apply
+
+
 def _checked(function: Function) -> Function:
     return lambda *values, **options: defined(function(*values, **options))
 
@@ -143,6 +155,7 @@ def functions(strict: bool) -> dict[int, Function]:
     table: dict[Any, Function] = {f: _without_errors(f) for f in vars(math).values() if type(f) is type(math.sin)}
     table |= {function: _rounding(function) for function in (int, *ROUNDINGS)}
     table |= {max: _keeping_nan(max), min: _keeping_nan(min)}
+    table |= {function: _nan_if_singular(function) for function in (np.linalg.solve, np.linalg.inv)}
     table[pow] = lambda base, exp, mod=None: power(exp, base) if mod is None else pow(base, exp, mod)
     quotient = _binary(operator.floordiv)
     remainder = _binary(operator.mod)

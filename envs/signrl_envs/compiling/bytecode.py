@@ -5,6 +5,7 @@ It works on bytecode because a function from `eval`, a pipe or a pickle has no s
 """
 
 import dis
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested(constant)
 
 
+@functools.lru_cache(256)
 def instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [use for part in nested(code) for use in dis.get_instructions(part)]
 

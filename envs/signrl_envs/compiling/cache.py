@@ -6,6 +6,7 @@ import pickle
 from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 
@@ -42,7 +43,8 @@ class ForgivingCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            rtsys.initialize(context)  # Numba would also import all its own functions, which only compiling needs.
+            return self._load_overload(signature, context)
         except Exception:
             return None
 

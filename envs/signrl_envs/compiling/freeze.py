@@ -57,13 +57,13 @@ class Snapshot:
 
         scope: dict[str, Any] = {"__name__": original.__module__ or "__main__"}
         cells = tuple(types.CellType() for _ in code.co_freevars)
-        copy = types.FunctionType(_with_small_integers(code), scope, original.__name__, None, cells)
+        copy = types.FunctionType(code, scope, original.__name__, None, cells)
         attributes = bytecode.names(uses, "LOAD_ATTR")
 
         def frozen(name: str, value: Any) -> Any:
             try:
-                if is_lambdified(code) and is_library(value) and value in FOR_SYMPY:
-                    return FOR_SYMPY[value]
+                if is_lambdified(code) and is_library(value):
+                    return self.library_function(value, for_sympy=True)
                 return self._value(value, attributes)
             except _Refused as error:
                 lines = (use.line_number for use in uses if use.argval == name)
@@ -74,13 +74,27 @@ class Snapshot:
         names = code.co_varnames[code.co_argcount - len(defaults) :]
         copy.__defaults__ = tuple(map(frozen, names, defaults, strict=False))
         copy.__kwdefaults__ = {name: frozen(name, value) for name, value in (original.__kwdefaults__ or {}).items()}
-        self.copies[original] = inline(copy, boundscheck=True, pipeline_class=PIPELINES[self.strict])
+        self.copies[original] = self.prepare(copy)
         visible = {**vars(builtins), **original.__globals__}
         for name in sorted(visible.keys() & bytecode.names(uses, "LOAD_GLOBAL")):
             scope[name] = frozen(name, visible[name])
         for name, cell, source in zip(code.co_freevars, cells, original.__closure__ or (), strict=True):
             cell.cell_contents = frozen(name, source.cell_contents)
         return self.copies[original]
+
+    def prepare(self, copy: types.FunctionType) -> Any:
+        copy.__code__ = _with_small_integers(copy.__code__)
+        return inline(copy, boundscheck=True, pipeline_class=PIPELINES[self.strict])
+
+    def library_function(self, function: Any, for_sympy: bool) -> Any:
+        self.has_limited_domain |= function in DOMAIN_LIMITED
+        return FOR_SYMPY[function] if for_sympy and function in FOR_SYMPY else substitute(function, self.strict)
+
+    def array(self, copy: np.ndarray) -> np.ndarray:
+        return copy
+
+    def too_deep(self, value: Any) -> Any:
+        return value  # Numba will refuse it if it is used, and say where.
 
     def _value(self, value: Any, attributes: tuple[str, ...], depth: int = 0) -> Any:
         if isinstance(getattr(value, "__self__", value), GENERATORS) or value is np.random:
@@ -89,7 +103,7 @@ class Snapshot:
             return value
         if isinstance(value, np.ndarray):
             # A matrix typed without decimal points: Numba's `@` takes floats only.
-            array = value.astype(float) if value.ndim == 2 and value.dtype.kind == "i" else value.copy()
+            array = self.array(value.astype(float) if value.ndim == 2 and value.dtype.kind == "i" else value.copy())
             array.flags.writeable = False
             return array
         if isinstance(value, list | tuple):
@@ -98,8 +112,7 @@ class Snapshot:
         if isinstance(value, int | float | complex | str | np.generic | None):
             return _small(value)
         if is_library(value):
-            self.has_limited_domain |= value in DOMAIN_LIMITED
-            return substitute(value, self.strict)
+            return self.library_function(value, for_sympy=False)
         if isinstance(value, types.FunctionType | Dispatcher):
             return self.function(value)
         if isinstance(value, dict | set | frozenset):
@@ -108,7 +121,7 @@ class Snapshot:
         if callable(value) and not is_settings:
             raise _Refused(_not_a_function(value))
         if depth >= _DEEPEST_SETTING:
-            return value  # Numba will refuse it if it is used, and say where.
+            return self.too_deep(value)
         # A module or an object of settings: copy the attributes that the function could be reading.
         namespace = types.ModuleType(getattr(value, "__name__", type(value).__name__))
         for name in attributes:

@@ -25,7 +25,7 @@ def interpreted(function: arithmetic.Function, role: str) -> arithmetic.Function
     return guarded
 
 
-class _Translator:
+class Translator:
     """Translates each function as it is called. The copy shares its globals and cells, so it sees every edit."""
 
     def __init__(self, strict: bool) -> None:
@@ -77,4 +77,4 @@ class _Translator:
         weakref.finalize(code, self._codes.pop, id(code), None)
 
 
-_translator = functools.cache(_Translator)
+_translator = functools.cache(Translator)

@@ -92,6 +92,16 @@ def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
     return np.minimum(np.maximum(a, a_min), a_max)
 
 
+def _nan_if_singular(function: Function) -> Function:
+    def guarded(*arrays: Any) -> Any:
+        try:
+            return function(*arrays).copy()
+        except Exception:
+            return np.full(arrays[-1].shape, math.nan)
+
+    return inline(guarded)
+
+
 @inline
 def _select(conditions: Any, choices: Any, default: float = 0.0) -> Any:
     """Numba's own np.select takes no scalars."""
@@ -137,6 +147,8 @@ _SUBSTITUTES: dict[Any, Any] = {
     pow: inline(lambda base, exp: base**exp, pipeline_class=PIPELINES[False]),
     divmod: inline(lambda a, b: (a // b, a % b), pipeline_class=PIPELINES[False]),
     np.clip: _clip,
+    np.linalg.solve: _nan_if_singular(np.linalg.solve),
+    np.linalg.inv: _nan_if_singular(np.linalg.inv),
     max: _keeping_nan(max),
     min: _keeping_nan(min),
     **{original: _rounding(original, on_floats) for original, on_floats in ROUNDINGS.items()},

@@ -1,18 +1,18 @@
 """Checks compiled code by replaying episodes in Python."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from signrl_envs.compiling import store
 from signrl_envs.compiling.compiler import UNCOMPILED, PlantError
 from signrl_envs.simulation.simulator import Simulation
 from signrl_envs.simulation.survey import HOLDS
 
 _SIGNALS = {"state": "the next state", "reward": "the reward", "alive": "the end", "observation": "the observation"}
 _RANDOM_STEPS = 200
-_verified: weakref.WeakSet[Any] = weakref.WeakSet()
+_verified: store.Latest[bool] = store.Latest(256)
 
 
 def replay(compiled: Simulation, seed: int, inputs: Iterable[tuple[Any, Any]]) -> None:
@@ -55,8 +55,11 @@ def _compare(python: Any, machine: Any) -> None:
 
 def verify_once(compiled: Simulation) -> None:
     """Replay a few episodes of random actions, so that most differences are found before training."""
-    if compiled.code in _verified:
-        return
+    key = f"verified {compiled.code.key}"
+    _verified.recall(key, lambda: store.recall(key, lambda: _verify(compiled)))
+
+
+def _verify(compiled: Simulation) -> bool:
     plant = compiled.plant
     low, high = plant.action_bounds
     n_steps = min(plant.max_steps, _RANDOM_STEPS)
@@ -66,4 +69,4 @@ def verify_once(compiled: Simulation) -> None:
         if isinstance(plant.actions, int):
             actions = actions.round()
         replay(compiled, seed, ((action, 0.0) for action in actions))
-    _verified.add(compiled.code)
+    return True

@@ -1,12 +1,15 @@
 """The settings of a simulation that are found by trying the plant. Equal plants share them."""
 
 import functools
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from signrl_envs.compiling.compiler import identity
+from signrl_envs.compiling import store
+from signrl_envs.compiling.compiler import identity, is_pure
+from signrl_envs.compiling.program import processor
 from signrl_envs.plant import Plant
 from signrl_envs.simulation import sensors, survey
 from signrl_envs.simulation.probing import Probe
@@ -26,26 +29,35 @@ class Calibration(NamedTuple):
     wiring: sensors.Wiring
 
 
-@dataclass(frozen=True)
-class _Keyed:
-    """A plant, compared by all that its calibration depends on."""
-
-    key: str
-    plant: Plant = field(compare=False)
+_findings: store.Latest[tuple[Any]] = store.Latest(256)
 
 
+def once[T](find: Callable[[Plant], T]) -> Callable[[Plant], T]:
+    """Keeps what is found by trying a plant, for equal plants in this process and in later ones."""
+
+    @functools.wraps(find)
+    def recall(plant: Plant) -> T:
+        settings = ("params", "start", "actions", "initial_action", "dt", "substeps", "max_steps", "max_cost")
+        values = [getattr(plant, name) for name in settings] + [() if callable(plant.reference) else plant.reference]
+        with np.printoptions(floatmode="unique", threshold=sys.maxsize):
+            key = repr((find.__name__, identity(plant), values, processor()))
+
+        def read_or_find() -> tuple[T]:
+            finding = store.read(key)
+            if finding is None or not is_pure(plant):
+                with np.errstate(all="ignore"):
+                    finding = (find(plant),)
+                store.write(key, finding)
+            return finding
+
+        return _findings.recall(key, read_or_find)[0]
+
+    return recall
+
+
+@once
 def calibrate(plant: Plant) -> Calibration:
-    settings = ("params", "start", "actions", "initial_action", "dt", "substeps", "max_steps", "max_cost")
-    values = [getattr(plant, name) for name in settings] + [() if callable(plant.reference) else plant.reference]
-    with np.printoptions(floatmode="unique"):
-        return _calibrate(_Keyed(identity(plant) + repr(values), plant))
-
-
-@functools.lru_cache(256)
-@np.errstate(all="ignore")
-def _calibrate(keyed: _Keyed) -> Calibration:
-    plant = keyed.plant
-    probe = Probe(plant)
+    probe = Probe(plant, frozen=True)
     substeps = plant.substeps
     if substeps is None and (plant.step or probe.is_random()):  # Random equations never converge.
         substeps = 1

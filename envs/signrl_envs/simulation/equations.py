@@ -1,10 +1,11 @@
 """A plant's functions in one form, from tuples to a tuple, and the integrators that use them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.interpreter import interpreted
+from signrl_envs.compiling.tracing.formula import Formula
 from signrl_envs.plant import ARGUMENTS, Plant
 from signrl_envs.simulation.tuples import Vector, add_scaled, as_array, as_vector, where
 
@@ -26,21 +27,38 @@ class Equations(NamedTuple):
     constrain: Any
 
 
-def as_python(plant: Plant) -> Equations:
+def as_python(plant: Plant, formulas: Mapping[str, Formula | None] | None = None) -> Equations:
+    """:param formulas: To run in place of the functions. They are faster, but miss later edits."""
     functions = {role: interpreted(function, role) for role, function in plant.functions.items()}
-    return adapt(plant, functions, lambda function: function)
+    written = adapt(plant, functions, lambda function: function, {})
+    if not formulas:
+        return written
+    fields = {"step": "dynamics", "reward": "cost"}
+    fast = {
+        role: formula.as_python(getattr(written, fields.get(role, role)))
+        for role, formula in formulas.items()
+        if formula
+    }
+    return adapt(plant, functions, lambda function: function, fast)
 
 
-def adapt(plant: Plant, functions: dict[str, Function], wrap: Wrap) -> Equations:
-    """Give the plant's `functions`, in Python or compiled, the form of `Equations`."""
+def adapt(plant: Plant, functions: dict[str, Function], wrap: Wrap, formulas: dict[str, Function]) -> Equations:
+    """
+    Give the plant's `functions`, in Python or compiled, the form of `Equations`.
+
+    :param formulas: Stand-ins for some of them, which take a tuple of all the role's arguments.
+    """
 
     def adapted(role: str, default: str = "like") -> Any:
         body = default
-        if role in functions:
+        if role in formulas:
+            body = f"formula(({', '.join(ARGUMENTS[role])}))"
+        elif role in functions:
             passed = [f"{a}={a}" if a in ("p", "t") else f"{a}=as_array({a})" for a in plant.arguments(role)]
             body = f"as_vector(function({', '.join(passed)}), like)"
         like = (0.0,) * plant.sizes.returned_by(role)
         scope = {"function": functions.get(role), "like": like, "as_array": as_array, "as_vector": as_vector}
+        scope["formula"] = formulas.get(role)
         return wrap(eval(f"lambda {', '.join(ARGUMENTS[role])}: {body}", scope))
 
     dynamics = adapted("dynamics" if plant.dynamics else "step")

@@ -1,10 +1,12 @@
 """Whether a plant needs a controller with memory."""
 
+import itertools
+
 import numpy as np
 
 from signrl_envs import Plant
 from signrl_envs.ranges import limits
-from signrl_envs.simulation.calibration import calibrate
+from signrl_envs.simulation.calibration import calibrate, once
 from signrl_envs.simulation.derivatives import jacobian
 from signrl_envs.simulation.probing import Case, Probe
 
@@ -18,13 +20,17 @@ def why_memory(plant: Plant) -> str | None:
         return f"it has {delay} sample(s) of dead time"
     if plant.observe is None:
         return None
-    probe = Probe(plant)
-    with np.errstate(all="ignore"):
-        found = [_hidden_states(probe, case) for case, _ in zip(probe.corners(), range(_N_CASES), strict=False)]
+    found = _hidden_at_corners(plant)
     if not all(hidden.any() for hidden in found):  # A sensor may be blind at one point, as a cosine is at 0.
         return None
     names = list(plant.state_names) or [f"x[{i}]" for i in range(plant.sizes.states)]
     return f"its sensors do not give {', '.join(np.compress(np.any(found, axis=0), names))}"
+
+
+@once
+def _hidden_at_corners(plant: Plant) -> list[np.ndarray]:
+    probe = Probe(plant, frozen=True)
+    return [_hidden_states(probe, case) for case in itertools.islice(probe.corners(), _N_CASES)]
 
 
 def _hidden_states(probe: Probe, case: Case) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from signrl_envs.compiling.compiler import formulas
 from signrl_envs.plant import ARGUMENTS, LARGEST_STATE, Plant
 from signrl_envs.ranges import limits
 from signrl_envs.simulation.equations import as_python
@@ -39,9 +40,10 @@ class Case(NamedTuple):
 class Probe:
     """Calls a plant's functions on cases. Where one raises, its result is NaN: a case may be far out of range."""
 
-    def __init__(self, plant: Plant) -> None:
+    def __init__(self, plant: Plant, frozen: bool = False) -> None:
+        """:param frozen: Whether it may miss later edits of what the functions read, which makes it faster."""
         self.plant = plant
-        self.equations = as_python(plant)
+        self.equations = as_python(plant, formulas(plant) if frozen else None)
         self.dt = plant.sample_time
         self.work = 0  # Substeps taken so far.
         self._ranges = [
