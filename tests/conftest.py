@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import gymnasium as gym
 import hypothesis
@@ -19,6 +20,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """A new cache of plants for each run. Workers and subprocesses inherit it."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="signrl-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["SIGNRL_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture(autouse=True)

@@ -15,11 +15,16 @@ import scipy.interpolate
 import scipy.special
 import sympy
 
+from benchmarks.plants import crazyflie, servo
 from signrl_envs import Plant, PlantError
-from signrl_envs.compiling.compiler import _freeze, compile_plant, identity
+from signrl_envs.compiling.arithmetic import PREDICATES
+from signrl_envs.compiling.compiler import _compile, _freeze, compile_plant, formulas, identity
 from signrl_envs.compiling.interpreter import interpreted
+from signrl_envs.compiling.linking import as_a_whole
+from signrl_envs.compiling.tracing.tracer import trace
 from signrl_envs.simulation.tuples import as_vector
 from tests.helpers import python
+from tests.test_tracing import run_compiled
 
 
 class Mode(enum.Enum):
@@ -56,13 +61,17 @@ def plant(**functions):
 
 
 def both_paths(function, role="observe", states=(X,)):
-    """What the function gives at each state, first in Python and then compiled."""
-    frozen = _freeze(types.SimpleNamespace(functions={role: function}, arguments=lambda role: ("x",)))[0][role]
+    """What the function gives at each state, first in Python and then compiled. Its formula must give the same."""
+    described = types.SimpleNamespace(functions={role: function}, arguments=lambda role: ("x",))
+    frozen = _freeze(described, [role])[0][role]
     with np.errstate(all="ignore"):
         in_python = [np.ravel(np.array(interpreted(function, role)(x=np.array(x)), float)) for x in states]
     like = (0.0,) * len(in_python[0])
+    if formula := trace(function, {"x": len(states[0])}, ["x"], len(like), strict=role in PREDICATES):
+        np.testing.assert_allclose(run_compiled(formula, states), in_python, rtol=1e-12, atol=5e-324)
     compiled = numba.njit(lambda x: as_vector(frozen(x), like))
-    return np.array(in_python), np.array([compiled(np.array(x)) for x in states])
+    with as_a_whole():
+        return np.array(in_python), np.array([compiled(np.array(x)) for x in states])
 
 
 def ratio(a, b=0.0):
@@ -126,6 +135,14 @@ CASES = {
         [1, 0, 0, 1, 0],
     ),
     "digits": (lambda x: (int(math.log(1000 * x[1], 10)), int(math.log(-x[2], 2))), [2, 3]),
+    "singular": (
+        lambda x: (
+            np.linalg.solve(np.diag(x[:2]), x[:2])[1],
+            np.linalg.inv(np.diag(x[:2]))[1, 1],
+            np.linalg.inv(np.diag(x[1:3]))[1, 1],
+        ),
+        [nan, nan, -0.125],
+    ),
     "mixed list": (lambda x: [0, x[2], 1], [0, -8, 1]),
 }
 
@@ -156,8 +173,15 @@ def test_common_functions_compile_without_calls_that_stop_vectorisation(library)
         actions=[(-1, 1)],
         dt=0.02,
     )
-    code = compile_plant(swinging).inspect_llvm()
+    code = _compile(swinging).inspect_llvm()
     assert not re.findall(r"@(?:llvm\.)?(?:sin|cos|tanh|exp|numba_attempt_nocopy_reshape)\b", code)
+
+
+@pytest.mark.parametrize("example", [servo, crazyflie])
+def test_the_equations_of_a_large_plant_vectorise(example):
+    code = _compile(example.plant).inspect_llvm()
+    n_products = sum(step.operation == "mul" for step in formulas(example.plant)["dynamics"].steps)
+    assert code.count("fmul <") > 2 * n_products
 
 
 @pytest.mark.parametrize(

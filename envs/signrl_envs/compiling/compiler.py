@@ -99,24 +99,22 @@ def is_pure(plant: Plant) -> bool:
 
 def compile_plant(plant: Plant) -> Program:
     """The plant as it is now, as a C function (record, lane, n_lanes) that returns 1 if it raised."""
-
-    def load() -> Program:
-        numbers = [number for formula in formulas(plant).values() if formula for number in formula.numbers]
-        return _load(_code_key(plant), lambda: _compile(plant), "plant", UNCOMPILED, numbers)
-
-    return _programs.recall(fingerprint(plant), load)
-
-
-def remembered(key: str, make: Callable[[], CFunc], what: str, remedy: str = "") -> Program:
-    """The machine code of a user's functions, which is made only if neither memory nor disk has this key."""
-    return _programs.recall(key, lambda: _load(key, make, what, remedy))
+    numbers = [number for formula in formulas(plant).values() if formula for number in formula.numbers]
+    return remembered(_code_key(plant), lambda: _compile(plant), "plant", UNCOMPILED, numbers)
 
 
 def _disk_key(key: str, make: Callable[..., CFunc]) -> str:
     return repr((key, version_of(make), processor()))
 
 
-def _load(key: str, make: Callable[[], CFunc], what: str, remedy: str, numbers: Sequence[float] = ()) -> Program:
+def remembered(
+    key: str, make: Callable[[], CFunc], what: str, remedy: str = "", numbers: Sequence[float] = ()
+) -> Program:
+    """
+    The machine code of a user's functions, which is made only if neither memory nor disk has this key.
+
+    :param numbers: Those of its formulas, in order.
+    """
     key = _disk_key(key, make)
 
     def read_or_compile() -> ObjectCode:
@@ -128,11 +126,12 @@ def _load(key: str, make: Callable[[], CFunc], what: str, remedy: str, numbers: 
         return code
 
     try:
-        return Program(key, _objects.recall(key, read_or_compile), numbers)
+        code = _objects.recall(key, read_or_compile)
     except Unsupported as error:
         line = linecache.getline(error.filename, error.line).strip()
         place = f'\n  File "{error.filename}", line {error.line}\n    {line}' if error.filename else ""
         raise PlantError(f"This {what} cannot be compiled.{place}\n{error}\n{remedy}".rstrip()) from None
+    return _programs.recall(key + repr(numbers), lambda: Program(key, code, numbers))
 
 
 def _freeze(plant: Plant, roles: Iterable[str]) -> tuple[dict[str, Any], list[types.CodeType]]:

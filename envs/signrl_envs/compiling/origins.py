@@ -1,5 +1,6 @@
 """Tells a library's functions, which are used as they are, from the user's, which are read."""
 
+import os
 import random
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 _LIBRARIES = {"numba", "numpy", "scipy", "sympy", "pandas", "torch", "gymnasium", *sys.stdlib_module_names}
+_STANDARD_FOLDER = os.path.dirname(random.__file__)
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type, np.ufunc, type(np.sum))
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -20,7 +22,10 @@ def is_library(value: Any) -> bool:
         return False
     if isinstance(value, types.FunctionType):
         # Not `__module__`, which a decorator may have copied from another function.
-        return str(value.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
+        package = str(value.__globals__.get("__name__")).partition(".")[0]
+        if package in sys.stdlib_module_names:  # A user's own file may be named `wave.py`.
+            return value.__code__.co_filename.startswith((_STANDARD_FOLDER, "<"))
+        return package in _LIBRARIES
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)
     return isinstance(value, np.ufunc) or value.__module__.partition(".")[0] in _LIBRARIES

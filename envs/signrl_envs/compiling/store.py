@@ -82,7 +82,7 @@ def recall[T](key: str, find: Callable[[], T]) -> T:
 
 
 def _path(key: str) -> Path:
-    status = folder().stat()
+    status = folder().lstat()
     # Entries are run as code, so nobody else may be able to write one.
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
         raise PermissionError(folder())

@@ -12,6 +12,7 @@ from signrl_envs.compiling.tracing import symbols
 from signrl_envs.compiling.tracing.symbols import Symbol, Untraceable, convert, kind_of, select, truth, widest
 
 _LARGEST = 10_000  # Entries. A larger array stays a plain one, in which no symbol can be put.
+_MAX_PRODUCTS = 2500  # In a product of matrices. Beyond this, BLAS is worth its call.
 
 
 class Array(np.ndarray):
@@ -108,6 +109,11 @@ def matmul(a: Any, b: Any) -> Any:
     require_floats(a, b)
     if {a.ndim, b.ndim} - {1, 2} or a.shape[-1] != b.shape[0]:
         raise Untraceable
+    n_products = a.size * b.size // len(b)
+    if n_products > _MAX_PRODUCTS:
+        raise Untraceable
+    graph = next(entry.graph for entry in (*a.flat, *b.flat) if isinstance(entry, Symbol))
+    graph.n_products = max(graph.n_products, n_products)
     return fold(operator.add, a * b if b.ndim == 1 else a[..., None, :] * b.T, -1)
 
 
@@ -163,6 +169,13 @@ UFUNCS: dict[Any, Function] = {
 }
 
 
+def _on_entries(ufunc: np.ufunc, *values: Any) -> Any:
+    if not has_symbols(values):
+        return ufunc(*values)
+    # The operators of NumPy's scalars would call the ufunc again.
+    return UFUNCS[ufunc](*(value.item() if isinstance(value, np.generic) else value for value in values))
+
+
 def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
     if method != "__call__" or options:
         raise Untraceable
@@ -171,9 +184,7 @@ def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **o
     elif ufunc is np.matmul:
         result = matmul(*inputs)
     else:
-        on_symbols = UFUNCS[ufunc]
-        uniform = [lift(entries(value)) for value in inputs]
-        result = entrywise(lambda *values: (on_symbols if has_symbols(values) else ufunc)(*values), *uniform)
+        result = entrywise(functools.partial(_on_entries, ufunc), *(lift(entries(value)) for value in inputs))
     if out is None:
         return result
     (target,) = out if isinstance(out, tuple) else (out,)

@@ -20,6 +20,7 @@ from signrl_envs.compiling.tracing.symbols import FUNCTIONS, OPERATORS, Fixed, S
 
 _MAX_SIZE = 10_000  # Beyond this, loops compile faster than the steps that they unroll to.
 _SIZE_OF_A_CALL = 25
+_QUICKER_IN_NUMPY = 150
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
 _SIGNS |= {"xor": "^", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _IN_PYTHON = {name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
@@ -38,11 +39,12 @@ class Formula:
     steps: list[Step]
     outputs: list[int]
     numbers: list[float]
+    n_products: int  # In its largest product of matrices.
 
     @classmethod
-    def of(cls, results: Sequence[Any]) -> Formula:
+    def of(cls, results: Sequence[Any], n_products: int) -> Formula:
         """The steps that the results need. Each use of a constant has its own number, equal to another or not."""
-        formula = cls([], [], [])
+        formula = cls([], [], [], n_products)
         places: dict[int, int] = {}
 
         def add(step: Step) -> int:
@@ -94,9 +96,11 @@ class Formula:
 
         :param otherwise: Takes over where Python's own operators raise an error.
         """
-        scope = {"otherwise": otherwise, "power": arithmetic.operators(strict=False)["**"]}
+        if self.n_products > _QUICKER_IN_NUMPY:
+            return lambda arguments: otherwise(*arguments)
+        scope: dict[str, Any] = {"otherwise": otherwise, "power": arithmetic.operators(strict=False)["**"]}
         scope |= {_variable(name): arithmetic.functions(False).get(id(f), f) for name, f in FUNCTIONS.items()}
-        scope |= {f"n{i}": number for i, number in enumerate(self.numbers)}  # type: ignore[misc]
+        scope |= {f"n{i}": number for i, number in enumerate(self.numbers)}
         names: list[str] = []
         lines = []
         for i, step in enumerate(self.steps):

@@ -11,6 +11,7 @@ from signrl_envs.compiling.arithmetic import ROUNDINGS, Function
 from signrl_envs.compiling.tracing import symbols
 from signrl_envs.compiling.tracing.arrays import (
     UFUNCS,
+    Array,
     apply_ufunc,
     entries,
     entrywise,
@@ -21,12 +22,13 @@ from signrl_envs.compiling.tracing.arrays import (
     on_numbers,
     require_floats,
 )
-from signrl_envs.compiling.tracing.symbols import Untraceable, convert, kind_of, maximum, minimum, select, truth
+from signrl_envs.compiling.tracing.symbols import Untraceable, convert, maximum, minimum, select, truth
 
 _LONGEST_TABLE = 64
 _REARRANGING = """concatenate stack hstack vstack column_stack append block split reshape ravel transpose squeeze
-    expand_dims atleast_1d atleast_2d roll flip diag tile repeat take delete copy shape size ndim"""
-_ADDING_AND_MULTIPLYING = "outer cross trace diff cumsum cumprod kron polyval einsum tensordot"
+    expand_dims atleast_1d atleast_2d roll flip swapaxes diag diagonal triu tril tile repeat take delete copy
+    shape size ndim"""
+_ADDING_AND_MULTIPLYING = "outer cross trace diff cumsum cumprod kron polyval convolve einsum tensordot"
 
 
 def _rearranging(function: Function) -> Function:
@@ -35,7 +37,7 @@ def _rearranging(function: Function) -> Function:
     def apply(*values: Any, **options: Any) -> Any:
         if options.keys() & {"dtype", "out"}:
             raise Untraceable
-        return lift(function(*values, **options))
+        return lift(function(*(entries(v) if isinstance(v, Array) else v for v in values), **options))
 
     return apply
 
@@ -73,6 +75,10 @@ def _sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _sum(a, axis, keepdims=keepdims) / np.size(entries(a), axis)
+
+
+def _var(a: Any, axis: Any = None) -> Any:
+    return _mean((_as_array(a) - _mean(a, axis, keepdims=True)) ** 2, axis)
 
 
 def _folding(combine: Function, first: Function = lambda entry: entry) -> Function:
@@ -148,6 +154,21 @@ def _solve(a: Any, b: Any) -> Any:
     return _where(is_singular, math.nan, entries(rows)[:, n:].reshape(b.shape))
 
 
+def _det(a: Any) -> Any:
+    """By Laplace's expansion, which suits only a small matrix."""
+    a = entries(_as_array(a, float))
+    if a.shape not in ((1, 1), (2, 2), (3, 3), (4, 4)):
+        raise Untraceable
+    minors = (_det(np.delete(a[1:], j, axis=1)) if len(a) > 1 else 1.0 for j in range(len(a)))
+    return sum((-1) ** j * a[0, j] * minor for j, minor in enumerate(minors))
+
+
+def _round(a: Any, decimals: int = 0) -> Any:
+    if decimals < 0:
+        raise Untraceable
+    return np.rint(_as_array(a) * 10.0**decimals) / 10.0**decimals
+
+
 def _extreme(combine: Function) -> Function:
     return lambda *values: functools.reduce(combine, values[0] if len(values) == 1 else values)
 
@@ -166,11 +187,8 @@ def _math_log(x: Any, base: Any = None) -> Any:
 
 
 def _math_hypot(*values: Any) -> Any:
-    return functools.reduce(functools.partial(symbols.call, "math.hypot"), sorted(values, key=has_symbols)[::-1], 0.0)
-
-
-def _scalar_float(value: Any) -> Any:
-    return convert(value, float)
+    first, *others = sorted(values, key=has_symbols, reverse=True)
+    return functools.reduce(functools.partial(symbols.call, "math.hypot"), others, abs(first))
 
 
 ALWAYS: dict[Any, Function] = {
@@ -182,6 +200,7 @@ ALWAYS: dict[Any, Function] = {
     np.empty_like: _like(np.zeros_like),
     np.zeros_like: _like(np.zeros_like),
     np.ones_like: _like(np.ones_like),
+    np.full_like: _like(np.full_like),
 }
 """In place of each function, whatever its arguments."""
 
@@ -191,20 +210,24 @@ ON_SYMBOLS: dict[Any, Function] = {
     **{getattr(np, name): _on_objects(getattr(np, name)) for name in _ADDING_AND_MULTIPLYING.split()},
     **{function: _rounding(ufunc) for function, ufunc in (*ROUNDINGS.items(), (int, np.trunc))},
     abs: abs,
-    bool: lambda value: truth(convert(value, kind_of(value))),
-    float: _scalar_float,
+    bool: bool,
+    float: functools.partial(convert, kind=float),
     pow: operator.pow,
     divmod: lambda a, b: (a // b, a % b),
     math.pow: _math_pow,
+    math.prod: math.prod,
     math.log: _math_log,
     math.hypot: _math_hypot,
-    np.float64: _scalar_float,
+    np.float64: functools.partial(convert, kind=float),
     np.array: lambda values, dtype=None: _as_array(values, dtype).copy(),
     np.asarray: _as_array,
     np.full: lambda shape, value: lift(np.full(shape, entries(value), object)),
-    np.round: lambda a: np.rint(a),
+    np.round: _round,
     np.sum: _sum,
     np.mean: _mean,
+    np.var: _var,
+    np.std: lambda a, axis=None: np.sqrt(_var(a, axis)),
+    np.count_nonzero: _folding(operator.add, truth),
     np.prod: _folding(operator.mul),
     np.max: _folding(maximum),
     np.amax: _folding(maximum),
@@ -214,11 +237,14 @@ ON_SYMBOLS: dict[Any, Function] = {
     np.all: _folding(operator.and_, truth),
     np.dot: _dot,
     np.inner: lambda a, b: matmul(a, entries(b).T),
+    np.vdot: lambda a, b: matmul(entries(a).ravel(), entries(b).ravel()),
     np.clip: _clip,
     np.where: _where,
     np.select: _select,
     np.interp: _interp,
     np.linalg.norm: _norm,
+    np.linalg.det: _det,
+    np.linalg.multi_dot: lambda arrays: functools.reduce(operator.matmul, arrays),
     np.linalg.solve: _solve,
     np.linalg.inv: lambda a: _solve(a, np.eye(len(a))),
 }
@@ -234,5 +260,20 @@ METHODS: dict[str, Function] = {
 }
 """In place of each method of an array."""
 
-AS_FUNCTIONS = ("sum", "mean", "prod", "max", "min", "any", "all", "dot", "clip", "trace", "cumsum", "round")
+AS_FUNCTIONS = (
+    "sum",
+    "mean",
+    "std",
+    "var",
+    "prod",
+    "max",
+    "min",
+    "any",
+    "all",
+    "dot",
+    "clip",
+    "trace",
+    "cumsum",
+    "round",
+)
 """The methods of an array that mean the same as NumPy's functions."""

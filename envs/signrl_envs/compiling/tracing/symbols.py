@@ -41,6 +41,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.choices: dict[int, tuple[Symbol, bool]] = {}  # The conditions on this path, and how each went.
+        self.n_products = 0  # In the largest product of matrices.
         self._symbols: dict[Any, Symbol] = {}
         self._n_operations = 0
 

@@ -41,7 +41,7 @@ def trace(
     def run() -> list[Any]:
         given = {name: _argument(graph, i, shapes[name]) for i, name in enumerate(shapes) if name in asked}
         try:
-            values = entries(callee(**given)).ravel().tolist()
+            values = _flatten(callee(**given))
         except DomainError:
             return [math.nan] * size
         if len(values) != size:
@@ -51,7 +51,7 @@ def trace(
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             callee = _tracer(strict).callee(_Copies(strict).function(function))
-            return Formula.of(_explore(graph, run))
+            return Formula.of(_explore(graph, run), graph.n_products)
     except Exception:  # Python or Numba will run it as it is written, and report any error of its own.
         return None
 
@@ -62,6 +62,12 @@ def _argument(graph: Graph, place: int, shape: Shape) -> Any:
     fields = range(shape) if isinstance(shape, int) else shape._fields  # type: ignore[attr-defined]
     values = [graph.symbol("input", float, place, i) for i in range(len(fields))]
     return lift(entries(values)) if isinstance(shape, int) else shape(*values)
+
+
+def _flatten(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [value for part in result for value in _flatten(part)]
+    return entries(result).ravel().tolist()
 
 
 def _explore(graph: Graph, run: Callable[[], list[Any]]) -> list[Any]:
@@ -139,8 +145,9 @@ class _Tracer(Translator):
         super().__init__(strict)
         self._strict = strict
         self._hooks["is"] = functools.partial(_known, self._hooks["is"])
-        for sign in ("**", "**=") if strict else ():
-            self._hooks[sign] = functools.partial(_strict_power, arithmetic.operators(strict=False)[sign])
+        for sign, operation in arithmetic.operators(strict=False).items():
+            if not sign.isalpha():
+                self._hooks[sign] = functools.partial(_binary, operation, strict and sign.startswith("**"))
 
     def callee(self, function: Any) -> Any:
         if isinstance(function, types.FunctionType) and _IS_SNAPSHOT in function.__globals__:
@@ -197,9 +204,12 @@ def _defined(value: Any) -> Any:
     return value
 
 
-def _strict_power(power: Function, exponent: Any, base: Any) -> Any:
-    result = power(exponent, base)
-    return _defined(result) if not isinstance(exponent, np.ndarray) and kind_of(exponent) is float else result
+def _binary(operation: Function, is_strict_power: bool, right: Any, left: Any) -> Any:
+    result = operation(right, left)
+    if type(result) is np.ndarray:  # As from `0.5 * np.arange(3)`.
+        result = lift(result)
+    is_root = is_strict_power and not isinstance(right, np.ndarray) and kind_of(right) is float
+    return _defined(result) if is_root else result
 
 
 _tracer = functools.cache(_Tracer)
