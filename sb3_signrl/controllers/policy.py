@@ -1,5 +1,6 @@
 """A controller as an SB3 policy: an ordinary torch module, whose `predict` runs compiled code."""
 
+import functools
 import threading
 from abc import abstractmethod
 from typing import Any
@@ -11,7 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
 from sb3_signrl.controllers import encoding
-from sb3_signrl.controllers.actor import make_actor
+from sb3_signrl.controllers.actor import Actor, make_actor
 from sb3_signrl.controllers.base import Controller, Lowered, Parameters
 
 
@@ -139,7 +140,6 @@ class _Arrays:
         # Torch's public accessors would take longer than a prediction does.
         holders: list[Any] = [holder for module in policy.modules() for holder in (module._parameters, module._buffers)]
         self._seats = [(h, name, t.data_ptr()) for h in holders for name, t in h.items() if t is not None]
-        self.actor = make_actor(*self.lowered, 0)
         self.actor_lock = threading.Lock()
         self.decode = encoding.decoder(policy.action_space)
         self.n_inputs = controller.n_inputs
@@ -147,6 +147,11 @@ class _Arrays:
         space = policy.observation_space
         self.flat_shape = (self.n_inputs,) if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
         self.action_shape = policy.action_space.shape or ()
+
+    @functools.cached_property
+    def actor(self) -> Actor:
+        """Made when it is first needed, since training on the kernel need not wait for it to compile."""
+        return make_actor(*self.lowered, 0)
 
     def shares_memory(self) -> bool:
         """False once something, such as `load_from_vector`, has given a tensor new memory."""

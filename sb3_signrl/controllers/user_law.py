@@ -24,6 +24,9 @@ from signrl_envs.compiling.digest import digest
 from signrl_envs.compiling.freeze import Snapshot
 from signrl_envs.compiling.interpreter import interpreted
 from signrl_envs.compiling.jit import inline
+from signrl_envs.compiling.program import Program
+from signrl_envs.compiling.tracing.formula import Formula
+from signrl_envs.compiling.tracing.tracer import trace
 from signrl_envs.simulation.tuples import as_array, as_vector
 
 ARGUMENTS = ("y", "m", "p", "dt")
@@ -39,7 +42,7 @@ class UserLaw(Tuned):
     function: Function
     names: list[str]
     size: int  # Of the memory.
-    code: CFunc  # Kept, since the structure has only its address.
+    code: Program  # Kept, since the structure has only its address.
 
     template = "user_law.h.jinja"
 
@@ -56,8 +59,13 @@ class UserLaw(Tuned):
         head = Head.of(action_space).clipping()
         shape = _Shape(tuple(params), spaces.flatdim(observation_space), n_memory, len(head.low))
         returns_pair = _check(function, shape, [np.mean(bounds or 1.0) for bounds in params.values()], dt)
+        offered: dict[str, Any] = {"y": shape.n_inputs, "m": n_memory, "p": _params_type(shape.names), "dt": None}
+        formula = trace(function, offered, arguments(function), shape.n_actions + n_memory, strict=False)
         code = compiler.remembered(
-            digest((function, repr(shape))), lambda: _compile(function, shape, returns_pair), "law"
+            digest((formula.key if formula else function, repr(shape))),
+            lambda: _compile(function, formula, shape, returns_pair),
+            "law",
+            numbers=formula.numbers if formula else (),
         )
         fields = (observation_space, action_space, head, Code(code.address, dt), list(params.values()))
         return cls(*fields, function, list(params), n_memory, code)
@@ -150,6 +158,10 @@ def run(ys, ws, ms, us, n, dt):
         {us} = as_vector({action}, LIKE_ACTION)
         {update}
 
+def run_formula(ys, ws, ms, us, n, dt):
+    for k in range(n):
+        {us} {ms} = function((({ys}), ({ms}), ({ws}), dt))
+
 def entry(y, w, m, u, n, dt):
     us = carray(u, {n_actions} * n)
     try:
@@ -160,7 +172,7 @@ def entry(y, w, m, u, n, dt):
 """
 
 
-def _compile(function: Function, shape: _Shape, returns_pair: bool) -> CFunc:
+def _compile(function: Function, formula: Formula | None, shape: _Shape, returns_pair: bool) -> CFunc:
     """A C function of the frame's arrays, each as [entry][lane], the number of lanes, and the sample time."""
 
     def cells(array: str, size: int, form: str = "{}") -> str:
@@ -168,7 +180,7 @@ def _compile(function: Function, shape: _Shape, returns_pair: bool) -> CFunc:
 
     snapshot = Snapshot(strict=False)
     scope = {
-        "function": snapshot.function(function),
+        "function": formula.compiled(0) if formula else snapshot.function(function),
         "Params": _params_type(shape.names),
         "LIKE_ACTION": (0.0,) * shape.n_actions,
         "LIKE_MEMORY": (0.0,) * shape.n_memory,
@@ -190,7 +202,7 @@ def _compile(function: Function, shape: _Shape, returns_pair: bool) -> CFunc:
         update=f"{cells('ms', shape.n_memory)} = as_vector(result[1], LIKE_MEMORY)" if shape.n_memory else "",
     )
     exec(source, scope)
-    scope["run"] = inline(scope["run"])
+    scope["run"] = inline(scope["run_formula" if formula else "run"])
     doubles = types.CPointer(types.float64)
     signature = (doubles, types.CPointer(types.float32), doubles, doubles, types.int64, types.float64), types.void
     code = CFunc(scope["entry"], signature, {}, {"error_model": "numpy"})
