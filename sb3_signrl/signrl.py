@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import open_path
@@ -22,6 +23,7 @@ from sb3_signrl.controllers.policy import ControllerPolicy
 from sb3_signrl.controllers.tuned import Tuned
 from sb3_signrl.loop import Loop
 from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
+from sb3_signrl.rollout.vector import as_vec_env
 from sb3_signrl.search.generation import Search
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
@@ -44,7 +46,7 @@ class SIGNRL(BaseAlgorithm):
     The defaults are meant for any env. `PAPER_HYPERPARAMS` gives the algorithm as published.
 
     :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy", "RecurrentPolicy", a `PID` or a `ControlLaw`.
-    :param env: An env, a VecEnv, or the id of one.
+    :param env: An env or its id, an SB3 VecEnv, a Gymnasium VectorEnv or an EnvPool.
     :param n_particles: The size of the swarm. It need not match the number of envs.
     :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 16.
     :param inertia: The share of its velocity that a particle keeps (Eq. 7).
@@ -86,7 +88,7 @@ class SIGNRL(BaseAlgorithm):
     def __init__(
         self,
         policy: str | type[ControllerPolicy] | PID | ControlLaw,
-        env: GymEnv | str | None,
+        env: GymEnv | VectorEnv | str | None,
         *,
         n_particles: int = 27,
         n_eval_episodes: int | None = None,
@@ -123,7 +125,7 @@ class SIGNRL(BaseAlgorithm):
         if not (is_class or isinstance(policy, PID | ControlLaw)):
             check_choice("policy", policy, self.policy_aliases)
         if env is not None:
-            env = maybe_make_env(env, verbose)
+            env = as_vec_env(maybe_make_env(env, verbose))
             Head.of(env.action_space)  # Before SB3's own assertion, which names no remedy.
         elif _init_setup_model:
             raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")
@@ -200,9 +202,9 @@ class SIGNRL(BaseAlgorithm):
         if seed is not None:
             self.search_state = self.search_state.reseeded(seed)
 
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+    def set_env(self, env: GymEnv | VectorEnv, force_reset: bool = True) -> None:
         """Its normalising wrappers get the statistics that the model was trained with."""
-        super().set_env(env, force_reset)
+        super().set_env(as_vec_env(env), force_reset)
         self._after_load(reseed=False)
 
     def _after_load(self, reseed: bool) -> None:
@@ -344,7 +346,7 @@ class SIGNRL(BaseAlgorithm):
     def load(
         cls,
         path: Any,
-        env: GymEnv | None = None,
+        env: GymEnv | VectorEnv | None = None,
         device: torch.device | str = "cpu",
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
@@ -363,7 +365,7 @@ class SIGNRL(BaseAlgorithm):
         objects = saving.custom_objects(cls, attributes, custom_objects, trusted)
         with zipfile.ZipFile(stream) as archive:
             kwargs["saved_search"] = archive.read(saving.SEARCH_FILE)
-        model = super().load(stream, env, "cpu", objects, print_system_info, force_reset, **kwargs)
+        model = super().load(stream, as_vec_env(env), "cpu", objects, print_system_info, force_reset, **kwargs)
         model._after_load(reseed="seed" in kwargs)
         return model
 

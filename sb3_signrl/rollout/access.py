@@ -5,16 +5,20 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers.vector import NormalizeObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 from sb3_signrl.loop import statistics
-from sb3_signrl.loop.describing import with_vec_wrappers
+from sb3_signrl.loop.describing import describe_env, with_vec_wrappers
 from sb3_signrl.loop.layers import is_patched, walk
 from sb3_signrl.loop.parts import Unknown
 from sb3_signrl.loop.record import Loop
 from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout.subproc import SubprocWorkers, watching_workers
+from sb3_signrl.rollout.vector import GymVecEnv
+from sb3_signrl.rollout.vector_inside import is_altered
 from sb3_signrl.rollout.workers import LocalWorkers, Workers
 from signrl_envs import Plant
 
@@ -34,6 +38,17 @@ class Access:
     watches: list[Watch]
     _inside: Loop = dataclasses.field(default_factory=Loop)
 
+    @property
+    def vector(self) -> GymVecEnv | None:
+        """What holds the env, if it is a Gymnasium VectorEnv."""
+        base = self.venv.unwrapped
+        return base if isinstance(base, GymVecEnv) else None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is a VectorEnv that simulates all slots at once, so that no episode can be given a seed."""
+        return self.vector is not None and self.workers is None
+
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.workers.call_all(method, *arguments) if self.workers else []
 
@@ -49,16 +64,17 @@ class Access:
         if self.workers and (ask_workers or not self.workers.concurrent):
             self.workers.send([0], "loop")
             self._inside = self.workers.receive()[1]
-        loop = self._inside
-        if self.workers and not _is_stock(self.venv.unwrapped):
-            loop = dataclasses.replace(loop, parts=(*loop.parts, Unknown(type(self.venv.unwrapped).__name__)))
+        loop = _describe_native(self.vector) if self.vector and self.is_native else self._inside
+        base = self.vector.vector_env.unwrapped if self.vector else self.venv.unwrapped
+        if is_altered(base) if isinstance(base, gym.vector.VectorEnv) else self.workers and not _is_stock(base):
+            loop = dataclasses.replace(loop, parts=(*loop.parts, Unknown(type(base).__name__)))
         return with_vec_wrappers(loop, self.venv, self.watches)
 
     @contextlib.contextmanager
     def statistics_held(self) -> Iterator[None]:
-        """Any VecNormalize learns nothing, and passes on true rewards."""
+        """Any wrapper that normalises the whole batch learns nothing. A VecNormalize passes on true rewards."""
         with contextlib.ExitStack() as stack:
-            for wrapper in _vec_normalizers(self.venv):
+            for wrapper in _wrappers(self.venv, VecNormalize | NormalizeObservation):
                 stack.enter_context(statistics.held(wrapper))
             yield
 
@@ -68,8 +84,9 @@ def open_access(venv: VecEnv) -> Iterator[Access]:
     """Until this ends, users' own wrappers are watched and strict Monitors allow early resets."""
     base = venv.unwrapped
     with contextlib.ExitStack() as stack:
-        stack.enter_context(watching_workers(venv))
-        workers = _connect(base)
+        holder = base.inside if isinstance(base, GymVecEnv) and base.inside else base
+        stack.enter_context(watching_workers(holder))
+        workers = _connect(holder)
         if workers:
             stack.callback(workers.close)
             workers.call_all("open")
@@ -96,7 +113,7 @@ def describe(venv: VecEnv, trial: bool = False) -> Loop:
 def restore_statistics(loop: Loop, venv: VecEnv) -> None:
     """Put a model's statistics into the env's normalising wrappers of the same kind."""
     outer = iter([part for part in loop.statistics if part.name == "VecNormalize"])
-    for wrapper in _vec_normalizers(venv):
+    for wrapper in _wrappers(venv, VecNormalize):
         if loop.returns:
             statistics.fill(wrapper.ret_rms, loop.returns)
         if wrapper.norm_obs and (part := next(outer, None)):
@@ -106,14 +123,31 @@ def restore_statistics(loop: Loop, venv: VecEnv) -> None:
     if inner := [part for part in loop.statistics if part.name != "VecNormalize"]:
         with open_access(venv) as access:
             access.call_all("set_statistics", inner)
+        for wrapper, part in zip(_wrappers(venv, NormalizeObservation)[::-1], inner[::-1], strict=False):
+            statistics.set_moments(wrapper, part.moments)
 
 
-def _vec_normalizers(venv: VecEnv) -> list[VecNormalize]:
-    return [layer.wrapper for layer in walk(venv) if isinstance(layer.wrapper, VecNormalize)][::-1]
+def _wrappers(venv: VecEnv, kind: Any) -> list[Any]:
+    """From the inside outwards."""
+    return [layer.wrapper for layer in walk(venv) if isinstance(layer.wrapper, kind)][::-1]
+
+
+def _describe_native(vector: GymVecEnv) -> Loop:
+    """Its id and arguments are recorded if they make a single env too. An EnvPool's are not Gymnasium's."""
+    loop = Loop() if vector.is_pool else describe_env(vector.vector_env.unwrapped)  # type: ignore[arg-type]
+    if loop.env is None or gym.registry[loop.env].entry_point is None:
+        return Loop(dt=loop.dt)
+    kwargs = {name: value for name, value in loop.kwargs.items() if name not in ("num_envs", "vectorization_mode")}
+    if kwargs.get("max_episode_steps") == gym.registry[loop.env].max_episode_steps:
+        kwargs.pop("max_episode_steps", None)
+    return dataclasses.replace(loop, kwargs=kwargs)
 
 
 def _is_stock(base: VecEnv) -> bool:
     """Whether it steps its envs and does nothing more."""
+    if isinstance(base, GymVecEnv):
+        is_bare = base.vector_env is base.vector_env.unwrapped
+        return is_bare and type(base) is GymVecEnv and not is_patched(base) and not is_altered(base.vector_env)
     for kind in type(base).__mro__:
         if kind in (DummyVecEnv, SubprocVecEnv) or "connect_workers" in vars(kind):
             return not is_patched(base)

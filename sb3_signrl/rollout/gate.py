@@ -1,6 +1,6 @@
 """
-A VecEnv resets a slot as soon as its episode ends, and steps it on while the others finish. A gate around each env
-absorbs all that, so that the env is reset once an episode and plays only the episodes that count.
+A VecEnv resets a slot as soon as its episode ends, with no seed, and steps it on while the others finish. A gate around
+each env starts each episode from its own seed, and absorbs the rest, so the env plays only the episodes that count.
 """
 
 import contextlib
@@ -11,8 +11,11 @@ from unittest import mock
 
 import gymnasium as gym
 
-SEED = "signrl_seed"
-"""The option of `reset` that starts an episode from this seed. None makes the slot wait."""
+SEEDS = "signrl_seeds"
+"""
+The option of `reset` that lists the seeds of each slot's episodes. After the last, the slot waits.
+Gymnasium gives all slots the same options, so each finds its list under the `seed` that it is given.
+"""
 
 
 class _Mode(enum.Enum):
@@ -27,18 +30,22 @@ class _Gate:
         self._step = env.step
         self._reset = env.reset
         self._mode = _Mode.OPEN
+        self._seeds: Iterator[int] = iter(())
         self._observation: Any = None
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        options = arguments.get("options") or {}
-        if SEED in options:
-            self._mode = _Mode.WAITING if options[SEED] is None else _Mode.PLAYING
-            arguments = {"seed": options[SEED] or 0}
-        else:
-            self._mode = _Mode.WAITING if self._mode is _Mode.ENDED else _Mode.OPEN
-        if self._mode is _Mode.WAITING and self._observation is not None:
+        options = arguments.get("options", {})  # None in Gymnasium's reset of all slots, which is never an autoreset.
+        if options and SEEDS in options:
+            self._seeds = iter(options[SEEDS][arguments["seed"]])
+        elif self._mode is not _Mode.ENDED or options is None:
+            self._mode = _Mode.OPEN
+            self._observation, info = self._reset(**arguments)
+            return self._observation, info
+        seed = next(self._seeds, None)
+        self._mode = _Mode.WAITING if seed is None else _Mode.PLAYING
+        if seed is None and self._observation is not None:
             return self._observation, {}
-        self._observation, info = self._reset(**arguments)
+        self._observation, info = self._reset(seed=seed or 0)
         return self._observation, info
 
     def step(self, action: Any) -> tuple[Any, ...]:

@@ -1,19 +1,23 @@
-"""The `stepped` back end: ordinary `VecEnv.step`, in waves of one episode for each slot."""
+"""The `stepped` back end: all slots of a vectorised env step together, and each plays one episode after another."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Controller, Parameters
-from sb3_signrl.controllers.tally import Moments, count_steps, empty_tallies, pool
+from sb3_signrl.controllers.tally import Moments, pool
 from sb3_signrl.loop import statistics
+from sb3_signrl.loop.layers import is_patched
 from sb3_signrl.rollout import gate
 from sb3_signrl.rollout.access import Access
-from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, dealing_order, logged_part
+from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, dealing_order
+from sb3_signrl.rollout.vector import Endings, GymVecEnv
+from sb3_signrl.rollout.vector_slots import Slots
 
 
 class SteppedBackend(Backend):
@@ -40,14 +44,17 @@ class SteppedBackend(Backend):
         self.n_tallied = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else controller.n_inputs
 
     def run(self, parameters: Parameters, jobs: Jobs) -> Episodes:
-        which, seeds, marks = jobs
-        n = len(seeds)
-        tallies = empty_tallies(marks, self.n_tallied, self.controller.n_memory)
-        episodes = Episodes(np.zeros(n), np.zeros(n), tallies, [{} for _ in range(n)])
-        order = dealing_order(seeds)
-        for first in range(0, n, self.venv.num_envs):
-            self._wave(parameters, which, seeds, order[first : first + self.venv.num_envs], episodes)
-        return episodes
+        n_slots = self.venv.num_envs
+        n_raw = self.n_tallied if self.raw_space else None
+        slots = Slots(n_slots, self.controller, parameters, jobs, self.rules, n_raw)
+        waiting = dealing_order(jobs.seeds)
+        while len(waiting):
+            # Only a reset of all slots can end an episode at a horizon, so those episodes start together.
+            queues = self._deal(waiting[:n_slots] if self.rules.horizon else waiting, jobs.seeds)
+            slots.begin(queues)
+            self._play(slots)
+            waiting = waiting[slots.episodes.lengths[waiting] == 0]
+        return slots.episodes
 
     def commit(self, episodes: Episodes) -> None:
         if not (self.normalizer and self.raw_space and self.normalizer.training):
@@ -60,69 +67,59 @@ class SteppedBackend(Backend):
             if rms is not None and n:
                 rms.update_from_moments(mean[place].reshape(part.shape), variance[place].reshape(part.shape), n)
 
-    def _wave(
-        self, parameters: Parameters, which: np.ndarray, seeds: np.ndarray, jobs: np.ndarray, episodes: Episodes
-    ) -> None:
-        venv = self.venv
-        controller = self.controller
-        decode = encoding.decoder(controller.action_space)
-        shape = (venv.num_envs, *(controller.action_space.shape or ()))
-        if self.access.workers:
-            waiting = [None] * (venv.num_envs - len(jobs))
-            venv.set_options([{gate.SEED: seed} for seed in seeds[jobs].tolist() + waiting])
-        else:
-            venv.seed(int(seeds[jobs[0]]))
+    def _deal(self, jobs: np.ndarray, seeds: np.ndarray) -> list[Iterator[int]]:
+        """Seed the coming reset, and return each slot's jobs."""
+        n_slots = self.venv.num_envs
+        seed = int(seeds[jobs[0]])
+        self.venv.seed(seed)
+        if not self.access.workers:
+            return [iter(jobs.tolist())] * n_slots
+        # A gate must know its next seed before its episode ends, so each slot's jobs are fixed beforehand.
+        hands = [jobs[slot::n_slots] for slot in range(n_slots)]
+        self.venv.set_options({gate.SEEDS: {seed + slot: seeds[hand].tolist() for slot, hand in enumerate(hands)}})
+        return [iter(hand.tolist()) for hand in hands]
+
+    def _play(self, slots: Slots) -> None:
+        """From a reset, until no slot has a job."""
+        n_slots = self.venv.num_envs
+        space = self.controller.observation_space
+        is_box = isinstance(space, spaces.Box)
+        inputs = slots.observations.reshape(n_slots, *space.shape) if is_box else slots.observations  # type: ignore[misc]
+        actions = slots.actions.reshape(n_slots, *(self.controller.action_space.shape or ()))
+        decode = encoding.decoder(self.controller.action_space)
+        vector = self.access.vector
+        is_direct = type(self.venv) is GymVecEnv and not is_patched(self.venv) and not self.on_step
+        step = vector.advance if vector and is_direct else self._step
         with self._normalizer_held():
-            observations = venv.reset()
-        # A slot whose episode is over repeats its last action, and nothing of it is counted.
-        actions = np.tile(np.clip(0.0, controller.head.low, controller.head.high), (venv.num_envs, 1))
-        slots = np.arange(len(jobs))
-        memories = np.zeros((len(jobs), controller.n_memory))
-        discount = 1.0
-        for _ in range(self.rules.max_steps):
+            observations = self.venv.reset()
+        while True:
             self.rules.check_time()
-            inputs = encoding.encode(controller.observation_space, observations)[slots]
-            memory = memories[slots]
-            chosen, saturation = controller.act(parameters, inputs, memory, which[jobs])
-            memories[slots] = memory
+            inputs[...] = observations if is_box else encoding.encode(space, observations)
             if self.normalizer and self.raw_space:
-                inputs = encoding.encode(self.raw_space, self.normalizer.old_obs)[slots]
-            count_steps(episodes.tallies, jobs, inputs, memory, saturation)
-            if not np.isfinite(inputs.sum() + chosen.sum()):
-                sound = np.isfinite(inputs.sum(axis=1) + chosen.sum(axis=1))
-                episodes.returns[jobs[~sound]] = episodes.totals[jobs[~sound]] = np.nan
-                slots, jobs, chosen = slots[sound], jobs[sound], chosen[sound]
-                if not len(slots):
-                    return
-            actions[slots] = chosen
-            sent = decode(actions.reshape(shape))
-            with self._normalizer_held():
-                observations, rewards, dones, infos = venv.step(sent)
-            # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
-            scored = rewards[slots].astype(np.float32).astype(float)
-            episodes.returns[jobs] += discount * scored
-            episodes.totals[jobs] += scored
-            discount *= self.rules.gamma
-            if self.on_step:
-                self.on_step(
-                    {
-                        "new_obs": observations,
-                        "actions": sent,
-                        "clipped_actions": sent,
-                        "rewards": rewards,
-                        "dones": dones,
-                        "infos": infos,
-                    }
-                )
-            over = np.asarray(dones, dtype=bool)[slots]
-            if over.any():
-                for slot, job in zip(slots[over], jobs[over], strict=True):
-                    terminal_reward = None if infos[slot].get("TimeLimit.truncated") else float(rewards[slot])
-                    episodes.infos[job] = logged_part(infos[slot], terminal_reward)  # type: ignore[index]
-                slots, jobs = slots[~over], jobs[~over]
-                if not len(slots):
-                    return
-        self.rules.check_cut()
+                slots.raw[...] = encoding.encode(self.raw_space, self.normalizer.old_obs)
+            if not slots.act():
+                return
+            observations, slots.rewards[...], endings = step(decode(actions), slots.wanted)
+            slots.score(endings, vector.resetting if vector else {})
+
+    def _step(self, actions: np.ndarray, wanted: np.ndarray) -> tuple[Any, Any, Endings]:
+        """As `GymVecEnv.advance`, but through SB3's wrappers and past the callback."""
+        with self._normalizer_held():
+            observations, rewards, dones, infos = self.venv.step(actions)
+        # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
+        scored = rewards.astype(rewards.dtype if self.access.vector else np.float32)
+        if self.on_step:
+            self.on_step(
+                {
+                    "new_obs": observations,
+                    "actions": actions,
+                    "clipped_actions": actions,
+                    "rewards": rewards,
+                    "dones": dones,
+                    "infos": infos,
+                }
+            )
+        return observations, scored, {slot: infos[slot] for slot in np.logical_and(dones, wanted).nonzero()[0].tolist()}
 
     def _normalizer_held(self) -> contextlib.AbstractContextManager[None]:
         """Particles are compared on true rewards and on statistics that stay put for the generation."""
