@@ -125,7 +125,7 @@ class SIGNRL(BaseAlgorithm):
         if not (is_class or isinstance(policy, PID | ControlLaw)):
             check_choice("policy", policy, self.policy_aliases)
         if env is not None:
-            env = as_vec_env(maybe_make_env(env, verbose))
+            env = maybe_make_env(as_vec_env(env), verbose)
             Head.of(env.action_space)  # Before SB3's own assertion, which names no remedy.
         elif _init_setup_model:
             raise ValueError("`env` is None. Give a Gymnasium env, a VecEnv or the id of an env.")

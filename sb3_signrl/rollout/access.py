@@ -17,7 +17,7 @@ from sb3_signrl.loop.parts import Unknown
 from sb3_signrl.loop.record import Loop
 from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout.subproc import SubprocWorkers, watching_workers
-from sb3_signrl.rollout.vector import GymVecEnv
+from sb3_signrl.rollout.vector import GymVecEnv, check_open
 from sb3_signrl.rollout.vector_inside import is_altered
 from sb3_signrl.rollout.workers import LocalWorkers, Workers
 from signrl_envs import Plant
@@ -46,7 +46,7 @@ class Access:
 
     @property
     def is_native(self) -> bool:
-        """Whether it is a VectorEnv that simulates all slots at once, so that no episode can be given a seed."""
+        """Whether it is a VectorEnv that simulates all slots at once, rather than separate envs."""
         return self.vector is not None and self.workers is None
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
@@ -65,10 +65,16 @@ class Access:
             self.workers.send([0], "loop")
             self._inside = self.workers.receive()[1]
         loop = _describe_native(self.vector) if self.vector and self.is_native else self._inside
-        base = self.vector.vector_env.unwrapped if self.vector else self.venv.unwrapped
-        if is_altered(base) if isinstance(base, gym.vector.VectorEnv) else self.workers and not _is_stock(base):
-            loop = dataclasses.replace(loop, parts=(*loop.parts, Unknown(type(base).__name__)))
+        if (holder := self._altered_holder()) is not None:
+            loop = dataclasses.replace(loop, parts=(*loop.parts, Unknown(type(holder).__name__)))
         return with_vec_wrappers(loop, self.venv, self.watches)
+
+    def _altered_holder(self) -> Any:
+        """What holds the separate envs, if it may do more than step them."""
+        if self.vector:
+            base = self.vector.vector_env.unwrapped
+            return base if is_altered(base) else None
+        return self.venv.unwrapped if self.workers and not _is_stock(self.venv.unwrapped) else None
 
     @contextlib.contextmanager
     def statistics_held(self) -> Iterator[None]:
@@ -84,7 +90,12 @@ def open_access(venv: VecEnv) -> Iterator[Access]:
     """Until this ends, users' own wrappers are watched and strict Monitors allow early resets."""
     base = venv.unwrapped
     with contextlib.ExitStack() as stack:
-        holder = base.inside if isinstance(base, GymVecEnv) and base.inside else base
+        holder = base
+        if isinstance(base, GymVecEnv):
+            check_open(base.vector_env)
+            holder = base.inside or base
+            if base.pool_gate:  # Beneath the watches, which must see what it passes on.
+                stack.enter_context(base.pool_gate.installed())
         stack.enter_context(watching_workers(holder))
         workers = _connect(holder)
         if workers:

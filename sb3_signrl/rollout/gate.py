@@ -35,9 +35,12 @@ class _Gate:
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         options = arguments.get("options", {})  # None in Gymnasium's reset of all slots, which is never an autoreset.
-        if options and SEEDS in options:
-            self._seeds = iter(options[SEEDS][arguments["seed"]])
-        elif self._mode is not _Mode.ENDED or options is None:
+        hands = (options or {}).get(SEEDS, {})
+        if arguments.get("seed") in hands:
+            self._seeds = iter(hands[arguments["seed"]])
+        elif hands or options is None or self._mode is not _Mode.ENDED:
+            if hands:  # A wrapper has changed the seed.
+                del arguments["options"]
             self._mode = _Mode.OPEN
             self._observation, info = self._reset(**arguments)
             return self._observation, info

@@ -36,6 +36,7 @@ class SteppedBackend(Backend):
         self.rules = rules
         self.on_step = on_step
         self.normalizer = unwrap_vec_normalize(self.venv)
+        self.pool_gate = access.vector.pool_gate if access.vector else None
         access.call_all("set_gate", True)
         # VecNormalize's statistics are updated from the tallies, which must then be of what it sees.
         self.raw_space = (
@@ -47,10 +48,14 @@ class SteppedBackend(Backend):
         n_slots = self.venv.num_envs
         n_raw = self.n_tallied if self.raw_space else None
         slots = Slots(n_slots, self.controller, parameters, jobs, self.rules, n_raw)
-        waiting = dealing_order(jobs.seeds)
+        seeds = jobs.seeds
+        waiting = dealing_order(seeds)
+        if self.pool_gate:
+            seeds = self.pool_gate.numbers(seeds)
+            waiting = waiting[seeds[waiting].argsort(kind="stable")]
         while len(waiting):
             # Only a reset of all slots can end an episode at a horizon, so those episodes start together.
-            queues = self._deal(waiting[:n_slots] if self.rules.horizon else waiting, jobs.seeds)
+            queues = self._deal(waiting[:n_slots] if self.rules.horizon else waiting, seeds)
             slots.begin(queues)
             self._play(slots)
             waiting = waiting[slots.episodes.lengths[waiting] == 0]
@@ -72,7 +77,7 @@ class SteppedBackend(Backend):
         n_slots = self.venv.num_envs
         seed = int(seeds[jobs[0]])
         self.venv.seed(seed)
-        if not self.access.workers:
+        if not (self.access.workers or self.pool_gate):
             return [iter(jobs.tolist())] * n_slots
         # A gate must know its next seed before its episode ends, so each slot's jobs are fixed beforehand.
         hands = [jobs[slot::n_slots] for slot in range(n_slots)]

@@ -3,7 +3,7 @@
 import copy
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +15,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from sb3_signrl.controllers.encoding import row
 from sb3_signrl.loop.layers import is_patched, walk
+from sb3_signrl.rollout.vector_batches import info_of, mapped
 from sb3_signrl.rollout.vector_inside import inside_of
+from sb3_signrl.rollout.vector_pool import PoolGate
 
 type Endings = dict[int, dict[str, Any]]
 """The last info of an episode, under SB3's keys, by its slot."""
@@ -37,6 +39,8 @@ class GymVecEnv(VecEnv):
         self.mode = _autoreset_mode(vector_env)
         self.inside = inside_of(base)
         self.is_pool = _is_pool(base)
+        # The gate plays on a copy of the pool, which would miss a patch and leave the pool's pictures still.
+        self.pool_gate = PoolGate(base) if self.is_pool and not (is_patched(base) or base.render_mode) else None
         self.resetting: Endings = {}  # These slots spend the coming step on their reset.
         n = vector_env.num_envs
         self._all = np.ones(n, bool)
@@ -53,18 +57,18 @@ class GymVecEnv(VecEnv):
         self._finish_autoresets()
         seed = None if self.is_pool else self._seeds[0]  # A pool is seeded when it is made.
         observations, infos = self.vector_env.reset(seed=seed, options=options or None)
-        self.reset_infos = [_info_of(infos, slot) for slot in range(self.num_envs)]
+        self.reset_infos = [info_of(infos, slot) for slot in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
         self.resetting = {}
         self._ended[:] = self._returns[:] = self._lengths[:] = 0
-        return _mapped(np.array, observations)
+        return mapped(np.array, observations)
 
     def advance(self, actions: np.ndarray, wanted: np.ndarray) -> tuple[Any, Any, Endings]:
         """
         A step without SB3's list of infos, which can cost more than the step. Its arrays last until the next one.
 
-        :param wanted: The slots that matter. The others' endings are left out, and their values mean nothing.
+        :param wanted: The slots whose endings matter.
         """
         observations, rewards, _, endings = self._step(actions, wanted)
         return observations, rewards, endings
@@ -79,7 +83,7 @@ class GymVecEnv(VecEnv):
         rewards = np.array(rewards)
         self._returns += rewards
         dones = np.zeros(self.num_envs, bool)
-        infos = [endings.get(slot) or _info_of(batch, slot) for slot in range(self.num_envs)]
+        infos = [endings.get(slot) or info_of(batch, slot) for slot in range(self.num_envs)]
         for slot, info in self.resetting.items():
             infos[slot] = {key: value for key, value in info.items() if key not in _ONLY_WITH_DONE}
         for slot, info in endings.items():
@@ -87,14 +91,11 @@ class GymVecEnv(VecEnv):
             info.setdefault("episode", {"r": self._returns.item(slot), "l": self._lengths.item(slot), "t": elapsed})
             self._returns[slot] = self._lengths[slot] = 0
             dones[slot] = True
-        return _mapped(np.array, observations), rewards, dones, infos
+        return mapped(np.array, observations), rewards, dones, infos
 
     def _step(self, actions: np.ndarray, wanted: np.ndarray) -> tuple[Any, Any, Any, Endings]:
         env = self.vector_env
-        is_partial = self.is_pool and env is env.unwrapped and not is_patched(env) and not wanted.all()
-        observations, rewards, terminated, truncated, infos = (
-            _step_some(env, actions, wanted) if is_partial else env.step(actions)
-        )
+        observations, rewards, terminated, truncated, infos = env.step(actions)
         self._ended = ended = np.asarray(terminated, bool) | np.asarray(truncated, bool)
         endings = {}
         for slot in (ended & wanted).nonzero()[0].tolist():
@@ -107,7 +108,7 @@ class GymVecEnv(VecEnv):
         return observations, rewards, infos, endings
 
     def _last_info(self, infos: Any, observations: Any, slot: int) -> dict[str, Any]:
-        info = _info_of(infos, slot)
+        info = info_of(infos, slot)
         if self.mode is AutoresetMode.SAME_STEP:
             if "final_obs" in info:
                 info["terminal_observation"] = info.pop("final_obs")
@@ -120,7 +121,7 @@ class GymVecEnv(VecEnv):
             )
         if self.mode is AutoresetMode.DISABLED and self._has(RecordEpisodeStatistics):
             info.pop("episode", None)  # Gymnasium's wrapper restarts every slot's count when one slot is reset.
-        return info | {"terminal_observation": _mapped(copy.copy, row(observations, slot))}
+        return info | {"terminal_observation": mapped(copy.copy, row(observations, slot))}
 
     def _finish_autoresets(self) -> None:
         """Without shared memory, an AsyncVectorEnv would still make an autoreset that was due before a `reset`."""
@@ -137,7 +138,8 @@ class GymVecEnv(VecEnv):
         self.vector_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return list(self.vector_env.render() or ())
+        frames: Any = self.vector_env.render()
+        return list(frames or ())
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Only by a vector wrapper. It is a Monitor itself."""
@@ -179,6 +181,11 @@ def as_vec_env(env: Any) -> Any:
     return GymVecEnv(env) if isinstance(env, VectorEnv) or _is_pool(env) else env
 
 
+def check_open(env: VectorEnv) -> None:
+    if env.closed:
+        raise ValueError(f"`env`, of the class {type(env.unwrapped).__name__}, has been closed. Make a new one.")
+
+
 def _is_pool(env: Any) -> bool:
     return hasattr(type(env), "all_env_ids")  # EnvPool is optional, so it is not imported.
 
@@ -189,13 +196,12 @@ def _check(env: Any) -> None:
             f"`env` is a {type(env).__name__}, which is no Gymnasium VectorEnv. "
             "Make it with gymnasium.make_vec or envpool.make_gymnasium."
         )
-    if env.closed:
-        raise ValueError(f"`env` is a {type(env).__name__} that has been closed. Make a new one.")
+    check_open(env)
     base: Any = env.unwrapped
     if _is_pool(base) and base.is_async:
         raise ValueError(
             f"`env` is an EnvPool with batch_size={base.config['batch_size']} for {base.num_envs} envs. "
-            "Leave `batch_size` out: SIGNRL itself steps only the slots that have work."
+            "Leave `batch_size` out: SIGNRL steps only the slots that have work."
         )
     if _is_pool(base) and (n_players := base.config["max_num_players"]) > 1:
         raise ValueError(f"`env` is an EnvPool with max_num_players={n_players}. Make it with one player.")
@@ -209,40 +215,3 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
             stacklevel=5,
         )
     return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
-def _step_some(pool: Any, actions: np.ndarray, wanted: np.ndarray) -> tuple[Any, ...]:
-    """An EnvPool can leave slots out. Their rows are zeros here."""
-    slots = wanted.nonzero()[0]
-
-    def spread(values: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(wanted), *values.shape[1:]), values.dtype)
-        rows[slots] = values
-        return rows
-
-    *results, infos = pool.step(actions[slots], slots)
-    has_endings = results[2].any() or results[3].any()
-    return *(_mapped(spread, result) for result in results), _mapped(spread, infos) if has_endings else {}
-
-
-def _mapped(function: Callable[[Any], Any], values: Any) -> Any:
-    if isinstance(values, dict):
-        return {key: _mapped(function, value) for key, value in values.items()}
-    return function(values)
-
-
-def _info_of(infos: Any, slot: int) -> dict[str, Any]:
-    """Gymnasium's infos hold a batch under each key, and under `_key` may say which slots have one."""
-    if not isinstance(infos, dict):  # Under DictInfoToList.
-        return dict(infos[slot])
-    info = {}
-    for key, batch in infos.items():
-        is_mask = key.startswith("_") and key[1:] in infos
-        if is_mask or (f"_{key}" in infos and not infos[f"_{key}"][slot]):
-            continue
-        if isinstance(batch, dict):
-            info[key] = _info_of(batch, slot)
-        else:
-            value = batch[slot] if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) else batch
-            info[key] = value.item() if isinstance(value, np.generic) else value
-    return info

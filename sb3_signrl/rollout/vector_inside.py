@@ -64,6 +64,8 @@ class _Pipe:
 
 
 class _AsyncInside(SubprocVecEnv):
+    stands_for = "AsyncVectorEnv"  # In errors.
+
     def __init__(self, base: AsyncVectorEnv) -> None:
         self._base = base
         self.num_envs = base.num_envs
