@@ -174,6 +174,11 @@ def test_plants_in_a_vector_env_use_the_kernel():
     assert (model.backend_used, model.loop.kwargs) == ("compiled", {"length": 0.7})
 
 
+def test_vector_wrappers_on_plants_are_not_skipped():
+    env = vector.NormalizeObservation(gym.make_vec("ContinuousCartPole-v0", 2))
+    assert trained(env).search_state.steps <= env.obs_rms.count
+
+
 def test_an_error_in_a_worker_spares_the_others():
     with contextlib.closing(forked(functools.partial(Faulty, "raise"), 2)) as env:
         with pytest.raises(ZeroDivisionError, match="gearbox"):
