@@ -9,6 +9,7 @@ from signrl_envs import specs
 if TYPE_CHECKING:
     from sb3_signrl.identification import Fit, fit
     from sb3_signrl.policies import LinearPolicy, MlpPolicy, MultiInputPolicy, RecurrentPolicy
+    from sb3_signrl.rollout.vector import GymVecEnv
     from sb3_signrl.search.settings import PAPER_HYPERPARAMS
     from sb3_signrl.signrl import SIGNRL
     from sb3_signrl.structured import PID, ControlLaw
@@ -33,6 +34,7 @@ __all__ = [
     "ControlLaw",
     "DisturbanceWrapper",
     "Fit",
+    "GymVecEnv",
     "Impulse",
     "LinearPolicy",
     "MlpPolicy",
@@ -52,6 +54,7 @@ __all__ = [
 _HOMES = {
     "SIGNRL": "signrl",
     "PAPER_HYPERPARAMS": "search.settings",
+    "GymVecEnv": "rollout.vector",
     "loop_of": "trained.loops",
     "fit": "identification",
     "Fit": "identification",

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_signrl.analysis import metrics
 from sb3_signrl.analysis.trajectories import Trajectories, record
 from sb3_signrl.checks import check_choice
+from sb3_signrl.rollout.vector import as_vec_env
 from signrl_envs import ContinuousCartPoleEnv, DisturbanceWrapper, PlantEnv
 
 _CART_POLE = "ContinuousCartPole-v0"
@@ -55,6 +56,7 @@ def evaluate(
     model: Any, env: gym.Env, n_episodes: int = 50, seed: int = 0, vec_normalize: VecNormalize | None = None
 ) -> dict[str, Any]:
     """Play fresh episodes of any controller that `record` takes, and `summarize` them."""
+    env = as_vec_env(env)
     return summarize(record(model, env, n_episodes, seed, vec_normalize), env)
 
 

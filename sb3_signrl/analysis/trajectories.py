@@ -14,6 +14,7 @@ from sb3_signrl.loop.folding import fold
 from sb3_signrl.rollout.base import Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Unsuitable, describe
+from sb3_signrl.rollout.vector import as_vec_env
 from sb3_signrl.trained.lowering import lower
 from sb3_signrl.trained.models import as_model
 from sb3_signrl.trained.pilot import Pilot, predictor, statistics_held
@@ -40,6 +41,7 @@ def record(
     """
     check_count("n_episodes", n_episodes)
     check_count("seed", seed, lowest=0)
+    env = as_vec_env(env)
     model = as_model(model, env)
     pilot = predictor(model, env, vec_normalize)
     seeds = seed + np.arange(n_episodes if starts is None else len(starts))
@@ -73,6 +75,8 @@ class _FirstSlot(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         observations, rewards, dones, infos = self.venv.step(np.array([action] * self.venv.num_envs))
+        if 0 in getattr(self.venv.unwrapped, "resetting", ()):  # A GymVecEnv's `done` comes a step late.
+            observations, _, dones, infos = self.venv.step(np.array([action] * self.venv.num_envs))
         observation = encoding.row(observations, 0)
         last = infos[0].get("terminal_observation")
         if last is not None and np.shape(last) == np.shape(observation):  # Not every wrapper converts it.

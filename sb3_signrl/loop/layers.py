@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.vector import VectorRewardWrapper, VectorWrapper
+from gymnasium.wrappers import vector
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 
@@ -54,7 +56,13 @@ _NEUTRAL = (
     vec_env.VecMonitor,
     vec_env.VecCheckNan,
     vec_env.VecVideoRecorder,
+    vector.RecordEpisodeStatistics,
+    vector.NormalizeReward,
+    vector.DictInfoToList,
+    vector.RecordVideo,
+    vector.HumanRendering,
 )
+_PASSING_STEPS = (gym.Wrapper.step, gym.RewardWrapper.step, VectorWrapper.step, VectorRewardWrapper.step)
 _STEPPING = ("step", "reset", "step_async", "step_wait")
 
 
@@ -68,22 +76,24 @@ def is_patched(env: Any) -> bool:
 
 
 def inner(wrapper: Any) -> Any:
-    return wrapper.env if isinstance(wrapper, gym.Wrapper) else wrapper.venv
+    return wrapper.env if isinstance(wrapper, gym.Wrapper | VectorWrapper) else wrapper.venv
 
 
 def walk(env: Any) -> Iterator[Layer]:
-    """From the outermost wrapper inwards. For a VecEnv, these are its VecEnvWrappers."""
-    while isinstance(env, gym.Wrapper | vec_env.VecEnvWrapper):
+    """From the outermost wrapper inwards. For a VecEnv, these are its VecEnvWrappers, then a VectorEnv's wrappers."""
+    while isinstance(env, gym.Wrapper | vec_env.VecEnvWrapper | VectorWrapper):
         yield Layer(env, _role(env))
         env = inner(env)
+    if isinstance(env, vec_env.VecEnv) and "vector_env" in vars(env):
+        yield from walk(vars(env)["vector_env"])
 
 
 def normalizers(env: Any) -> list[Any]:
     """The wrappers in this process that keep statistics, from the inside outwards."""
-    kinds = (wrappers.NormalizeObservation, vec_env.VecNormalize)
+    kinds = (wrappers.NormalizeObservation, vector.NormalizeObservation, vec_env.VecNormalize)
     found = [layer.wrapper for layer in walk(env) if type(layer.wrapper) in kinds][::-1]
-    is_local = isinstance(env, vec_env.VecEnv) and isinstance(env.unwrapped, vec_env.DummyVecEnv)
-    return normalizers(env.unwrapped.envs[0]) + found if is_local else found
+    holder = getattr(env.unwrapped, "inside", env.unwrapped) if isinstance(env, vec_env.VecEnv) else None
+    return normalizers(holder.envs[0]) + found if isinstance(holder, vec_env.DummyVecEnv) else found
 
 
 def _role(wrapper: Any) -> Role:
@@ -98,21 +108,23 @@ def _role(wrapper: Any) -> Role:
         return Role.DISTURBANCE
     only_rewards = kind is vec_env.VecNormalize and not wrapper.norm_obs
     is_skipped = kind is vec_env.VecTransposeImage and wrapper.skip
-    passes_on = kind.step in (gym.Wrapper.step, gym.RewardWrapper.step) and kind.reset is gym.Wrapper.reset
+    passes_on = kind.step in _PASSING_STEPS and kind.reset in (gym.Wrapper.reset, VectorWrapper.reset)
     return Role.NEUTRAL if kind in _NEUTRAL or only_rewards or is_skipped or passes_on else Role.PART
 
 
 def _known_part(wrapper: Any, name: str) -> parts.Part | None:
     inside = inner(wrapper)
-    is_array = isinstance(inside.observation_space, gym.spaces.Box)
+    is_array = isinstance(getattr(inside, "observation_space", None), gym.spaces.Box)
     match type(wrapper):
+        case vector.RescaleAction | vector.RescaleObservation | vector.FlattenObservation | vector.ReshapeObservation:
+            return _known_part(wrapper.wrapper, name)  # They apply the wrapper of a single env to each slot.
         case wrappers.RescaleAction:
             return parts.ScaleAction(name, _bounds(wrapper.action_space), _bounds(inside.action_space))
         case wrappers.RescaleObservation:
             offset = wrapper.observation(np.zeros(inside.observation_space.shape))
             scale = wrapper.observation(np.ones(inside.observation_space.shape)) - offset
             return parts.ScaleObservation(name, scale.tolist(), offset.tolist()) if scale.all() else None
-        case wrappers.NormalizeObservation:
+        case wrappers.NormalizeObservation | vector.NormalizeObservation:
             return parts.Normalize(name, moments_of(wrapper), wrapper.epsilon)
         case vec_env.VecNormalize:
             return normalizing(wrapper)

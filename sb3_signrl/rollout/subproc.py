@@ -114,6 +114,7 @@ def watching_workers(venv: VecEnv) -> Iterator[None]:
         return
     if venv.closed:
         raise ValueError("`env` is a SubprocVecEnv that has been closed. Make a new one and pass it to `set_env`.")
+    kind = getattr(venv, "stands_for", "SubprocVecEnv")
     sentinels = [process.sentinel for process in venv.processes]
     try:
         with _all_killed_if_one_dies(venv.processes):
@@ -124,7 +125,7 @@ def watching_workers(venv: VecEnv) -> Iterator[None]:
         if isinstance(error, KeyboardInterrupt) or not venv.closed:
             raise
         raise RuntimeError(
-            "A worker of the SubprocVecEnv died, so the others were stopped. Its traceback, if it had one, is above. "
+            f"A worker of the {kind} died, so the others were stopped. Its traceback, if it had one, is above. "
             "The model holds its last whole generation: save it, or pass a new VecEnv to `set_env` and go on."
         ) from error
 

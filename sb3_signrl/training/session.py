@@ -45,6 +45,7 @@ class Session:
     def running(self, access: rollout.Access) -> Iterator[None]:
         """A callback or the time limit may end the block early."""
         model = self.model
+        self._can_seed = not access.is_native
         with self.clock.running(), self._open_backend(access) as self.backend:
             if self.backend.name == "compiled" and self.search.has_contest and not self.budget.has_limit:
                 self._open_budget()
@@ -104,7 +105,7 @@ class Session:
         if self.budget.steps == 0:
             self.budget.warn_if_short(episodes.lengths.mean() * model.n_particles * self.search.n_episodes(after))
         # A wrapper's running statistics make equal starts look different.
-        if before.starts_repeat and not after.starts_repeat and not model.loop.statistics:
+        if before.starts_repeat and not after.starts_repeat and self._can_seed and not model.loop.statistics:
             warnings.warn(_UNCOMMON_STARTS, stacklevel=3)
         self.budget.spend(after.steps - before.steps, is_generation)
         used = min(self.budget.fraction(), 1.0)
