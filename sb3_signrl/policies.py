@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_signrl.checks import check_memory
-from sb3_signrl.controllers import torch_ops
+from sb3_signrl.controllers import activations, torch_ops
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.network import Layers, Network
 from sb3_signrl.controllers.pid import N_WEIGHTS, Loops, Pid
@@ -28,7 +28,7 @@ class MlpPolicy(ControllerPolicy):
     Continuous actions are tanh scaled to the bounds. A discrete action is the largest output of its group.
 
     :param net_arch: The sizes of the hidden layers; one layer of 20 by default.
-    :param activation_fn: `Tanh` and `ReLU` are compiled. Any other runs through torch.
+    :param activation_fn: Torch's common ones are compiled. Any other runs through torch.
     :param features_extractor_class: Runs through torch on normalised observations. The swarm trains its weights too.
     """
 
@@ -90,8 +90,10 @@ class MlpPolicy(ControllerPolicy):
     def make_controller(self) -> Network:
         sizes = np.array([len(self.mean), *self.net_arch, sum(self._head.groups)], np.int64)
         spaces = (self.observation_space, self.action_space)
-        fields = (*spaces, Head.of(self.action_space), Layers(sizes, relu=self.activation_fn is nn.ReLU))
-        return TorchNetwork(*fields, Body(self), self._initial) if self.torch_only() else Network(*fields)
+        fields = (*spaces, Head.of(self.action_space), Layers(sizes))
+        if self.torch_only():
+            return TorchNetwork(*fields, Body(self), self._initial)
+        return Network(*fields, activation=activations.name_of(self.activation_fn) or activations.TANH)
 
     def torch_only(self) -> str | None:
         """The name of the part that has no compiled form, if there is one."""
@@ -99,7 +101,7 @@ class MlpPolicy(ControllerPolicy):
             return f"the policy {type(self).__name__}"
         if not self._only_flattens():
             return f"the features extractor {type(self.features_extractor).__name__}"
-        if self.net_arch and self.activation_fn not in (nn.Tanh, nn.ReLU):
+        if self.net_arch and not activations.name_of(self.activation_fn):
             return f"the activation {self.activation_fn.__name__}"
         return None
 
@@ -168,7 +170,7 @@ class RecurrentPolicy(FlatPolicy):
 
     :param net_arch: The sizes of the hidden layers; one layer of 12 by default. With none, it is a linear controller.
     :param n_memory: The order of the filter. By default up to four for each observed value.
-    :param activation_fn: `Tanh` or `ReLU`.
+    :param activation_fn: One of torch's common ones.
     """
 
     def __init__(
@@ -182,8 +184,9 @@ class RecurrentPolicy(FlatPolicy):
         n_inputs = spaces.flatdim(observation_space)
         n_memory = usual_n_memory(n_inputs) if n_memory is None else n_memory
         check_count("n_memory", n_memory)
-        if activation_fn not in (nn.Tanh, nn.ReLU):
-            raise ValueError(f"`activation_fn` is {activation_fn!r}. Give torch.nn.Tanh or torch.nn.ReLU.")
+        if not activations.name_of(activation_fn):
+            names = ", ".join(activations.ACTIVATIONS)
+            raise ValueError(f"`activation_fn` is {activation_fn!r}. Give one of these classes of torch.nn: {names}.")
         n_outputs = sum(Head.of(action_space).groups)
         net_arch = _hidden_sizes(net_arch, (max(12, 2 * n_outputs),))
         self._sizes = [n_inputs + int(n_memory), *net_arch, n_outputs]
@@ -193,8 +196,11 @@ class RecurrentPolicy(FlatPolicy):
         super().__init__(observation_space, action_space, **settings)
 
     def make_controller(self) -> Recurrent:
-        layers = FilteredLayers(np.array(self._sizes, np.int64), relu=self.settings["activation_fn"] is nn.ReLU)
-        return Recurrent(self.observation_space, self.action_space, Head.of(self.action_space), layers)
+        layers = FilteredLayers(np.array(self._sizes, np.int64))
+        activation = activations.name_of(self.settings["activation_fn"])
+        assert activation
+        head = Head.of(self.action_space)
+        return Recurrent(self.observation_space, self.action_space, head, layers, activation=activation)
 
 
 class PidPolicy(FlatPolicy):

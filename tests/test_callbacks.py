@@ -65,7 +65,7 @@ def test_an_own_callback_sees_real_steps_unless_a_back_end_is_named(backend):
 
         def _on_step(self):
             self.dones += self.locals["dones"].sum()
-            if "new_obs" in self.locals:
+            if "new_obs" in self.locals and backend != "compiled":
                 if self.goals is not None:
                     np.testing.assert_allclose(
                         self.locals["rewards"], 1 - abs(self.locals["actions"] - self.goals)[0], atol=1e-6

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_signrl import SIGNRL, DisturbanceWrapper, Noise, Step, Uniform
@@ -116,9 +115,8 @@ def test_edits_are_honoured_at_each_learn():
     assert {info["r"] for info in model.ep_info_buffer} == {6.0}
 
 
-def test_slots_that_differ_and_monitor_files_rule_the_kernel_out():
+def test_slots_that_differ_rule_the_kernel_out():
     assert (
         trained(DummyVecEnv([lambda: gym.make(CART_POLE), lambda: gym.make(CART_POLE, length=1)])).backend_used
         == "episodes"
     )
-    assert trained(Monitor(gym.make(CART_POLE), "log")).backend_used == "episodes"

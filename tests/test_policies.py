@@ -70,7 +70,7 @@ class Doubling(BaseFeaturesExtractor):
 
 
 @pytest.mark.parametrize("backend", ["episodes", "stepped"])
-@pytest.mark.parametrize("kwargs", [{"activation_fn": torch.nn.ELU}, {"features_extractor_class": Doubling}])
+@pytest.mark.parametrize("kwargs", [{"activation_fn": torch.nn.PReLU}, {"features_extractor_class": Doubling}])
 def test_parts_with_no_compiled_form_train_through_torch(kwargs, backend):
     model = SIGNRL("MlpPolicy", Target(), policy_kwargs=kwargs, seed=0, backend=backend).learn(20_000)
     assert mean_miss(model) < 0.25
@@ -191,7 +191,7 @@ def through_onnx(policy, example):
     "make",
     [
         *(partial(MlpPolicy, seen, done) for seen, done in zip(SPACES, SPACES[1:] + SPACES[:1], strict=True)),
-        partial(MlpPolicy, IMAGE, SPACES[0], activation_fn=torch.nn.ELU),
+        partial(MlpPolicy, IMAGE, SPACES[0], activation_fn=torch.nn.Softshrink),
         partial(LinearPolicy, MIXED, SPACES[0]),
         partial(MultiInputPolicy, spaces.Dict({"image": IMAGE, "vector": VECTOR}), SPACES[0]),
     ],
@@ -218,7 +218,7 @@ def test_sb3s_own_predict_agrees_on_images_with_channels_last():
     np.testing.assert_allclose(policy(as_tensors(batch)).detach(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("activation_fn", [torch.nn.Tanh, torch.nn.ELU])
+@pytest.mark.parametrize("activation_fn", [torch.nn.Tanh, torch.nn.Softshrink])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_an_unsound_observation_picks_no_action(space, value, activation_fn):

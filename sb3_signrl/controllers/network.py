@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sb3_signrl.controllers.activations import ACTIVATIONS, TANH, address_of, values_and_slopes
 from sb3_signrl.controllers.base import Activity, Controller, Frame, LinearLaw, Tensor, law
+from sb3_signrl.controllers.calls import call
 from sb3_signrl.controllers.heads import Head, to_action
-from sb3_signrl.controllers.simd import clamp, if_greater, inline, load, single, store, tanh
+from sb3_signrl.controllers.simd import clamp, inline, load, rows_at, single, store, tanh
 from signrl_envs.compiling.jit import jit
 
 type Shape = tuple[int, ...]
@@ -19,7 +21,7 @@ type Shape = tuple[int, ...]
 
 class Layers(NamedTuple):
     sizes: np.ndarray  # Inputs, hidden layers, outputs.
-    relu: bool  # Otherwise tanh.
+    activation: int = 0  # Its address, which the `Network` fills in.
     input_limit: float = math.inf  # Normalised inputs are clipped to this, as under VecNormalize.
 
 
@@ -38,12 +40,25 @@ LAST_LAYER = Spread(matrix=0.62, biases=0.63)
 FIRST_SCALE_RATES = Spread(matrix=0.28, biases=0.11)
 SCALE_RATES = Spread(matrix=0.23, biases=0.2)
 
-NEARLY_LINEAR = 1 / 16  # A signal scaled by this passes through tanh almost unchanged.
+NEARLY_LINEAR = 1 / 16  # A signal scaled by this passes through an activation almost unbent.
 
 
+@dataclasses.dataclass(frozen=True)
 class Network(Controller):
+    """:param activation: That of the hidden layers, by its name in `ACTIVATIONS`."""
+
     structure: Layers
+    activation: str = dataclasses.field(default=TANH, kw_only=True)
+
     template = "network.c.jinja"
+
+    def __post_init__(self) -> None:
+        vars(self)["structure"] = self.structure._replace(activation=address_of(self.activation))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another process has other addresses."""
+        vars(self).update(state)
+        self.__post_init__()
 
     @functools.cached_property
     def n_scratch(self) -> int:
@@ -78,14 +93,15 @@ class Network(Controller):
     def activity(self, weights: np.ndarray, inputs: np.ndarray, memory: np.ndarray) -> list[Activity]:
         layers = self.layers(weights)
         signals = [inputs]
+        slopes = []
         for matrix, biases in layers[:-1]:
-            total = signals[-1] @ matrix.T + biases
-            signals.append(np.maximum(total, 0) if self.structure.relu else np.tanh(total))
+            hidden, slope = values_and_slopes(self.activation, signals[-1] @ matrix.T + biases)
+            signals.append(hidden)
+            slopes.append(slope)
         n_outputs = len(layers[-1][1])
         sensitivities = [np.full(n_outputs, 1 / n_outputs)]
-        for (matrix, _), hidden in zip(layers[:0:-1], signals[:0:-1], strict=True):
-            slopes = hidden > 0 if self.structure.relu else np.square(1 - np.square(hidden))
-            sensitivities.insert(0, slopes.sum(axis=0) / len(hidden) * (sensitivities[0] @ np.square(matrix)))
+        for (matrix, _), slope in zip(layers[:0:-1], slopes[::-1], strict=True):
+            sensitivities.insert(0, np.square(slope).sum(axis=0) / len(slope) * (sensitivities[0] @ np.square(matrix)))
         return list(map(Activity, signals, sensitivities, strict=True))
 
     def linear_law(self) -> LinearLaw | None:
@@ -96,12 +112,14 @@ class Network(Controller):
         weights = np.zeros(self.n_layer_weights, np.float32)
         if hidden:
             (_, first_biases), *middle, (last, last_biases) = self.layers(weights)
-            for matrix, _ in middle:
-                np.fill_diagonal(matrix, 1.0)
-            np.fill_diagonal(last, 1 / NEARLY_LINEAR)
-            if self.structure.relu:  # It is linear only above 0.
-                first_biases[:n_outputs] = 1.0
-                last_biases[:] = -1 / NEARLY_LINEAR
+            rest = ACTIVATIONS[self.activation].straight_at
+            (value,), (slope,) = values_and_slopes(self.activation, np.array([rest]))
+            first_biases[:n_outputs] = rest
+            for matrix, biases in middle:
+                np.fill_diagonal(matrix, 1 / slope)
+                biases[:n_outputs] = rest - value / slope
+            np.fill_diagonal(last, 1 / (slope * NEARLY_LINEAR))
+            last_biases -= value / (slope * NEARLY_LINEAR)
         return LinearLaw(weights, n_outputs)
 
     def graph(self, g: Any, weights: np.ndarray, inputs: Any, memory: Any) -> tuple[Any, Any]:
@@ -114,7 +132,7 @@ class Network(Controller):
     def layers_graph(self, g: Any, weights: np.ndarray, x: Any) -> Any:
         for k, (matrix, biases) in enumerate(self.layers(weights)):
             if k:
-                x = g("Relu" if self.structure.relu else "Tanh", x)
+                x = ACTIVATIONS[self.activation].graph(g, x)
             x = g("Gemm", x, matrix, biases, transB=1)
         return x
 
@@ -172,15 +190,18 @@ def run_layers(layers: Any, weights: np.ndarray, values: np.ndarray) -> int:
     source = matrix = 0
     for layer in range(1, len(sizes)):
         n_in, n_out = sizes[layer - 1], sizes[layer]
+        is_hidden = layer < len(sizes) - 1
         for j in range(n_out):
             row = matrix + j * n_in
             total = load(weights, row) * load(values, source) + load(weights, matrix + n_in * n_out + j)
             for i in range(1, n_in):
                 total = total + load(weights, row + i) * load(values, source + i)
-            if layer < len(sizes) - 1:
-                total = if_greater(np.float32(0), total, 0.0, total) if layers.relu else tanh(total)
+            if is_hidden and not layers.activation:
+                total = tanh(total)
             store(values, source + n_in + j, total)
         source += n_in
+        if is_hidden and layers.activation:
+            call(layers.activation, rows_at(values, source, n_out))
         matrix += (n_in + 1) * n_out
     return source
 

@@ -103,6 +103,19 @@ def store(typing_context: Any, array: Any, row: Any, value: Any) -> Any:
 
 
 @intrinsic
+def rows_at(typing_context: Any, array: Any, first: Any, n_rows: Any) -> Any:
+    """The address of some rows, and the number of values in them."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        address = builder.ptrtoint(_row(context, builder, array, *args[:2])[1], word)
+        n_values = builder.mul(args[2], word(1 if array.ndim == 1 else LANES))
+        return context.make_tuple(builder, signature.return_type, [address, n_values])
+
+    return (types.UniTuple(types.int64, 2)(array, types.intp, types.int64), generate) if array.layout == "C" else None
+
+
+@intrinsic
 def if_greater(typing_context: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
     """`yes` where a > b, and `no` elsewhere, NaN included."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from sb3_signrl.controllers.activations import ACTIVATIONS
 from sb3_signrl.controllers.heads import CHOOSE, CLIP, SQUASH, THRESHOLD
 from sb3_signrl.export import expressions, self_test
 from sb3_signrl.export.description import Description
@@ -80,6 +81,7 @@ def render(description: Description, prefix: str) -> dict[str, bytes]:
         "n_measured": description.n_measured,
         "n_observed": description.n_measured + description.n_integrals,
         "integrals": integrals,
+        "activations": ACTIVATIONS,
         "trace": expressions.trace,
     }
     if controller.template.endswith(".h.jinja"):

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import rollout
 from sb3_signrl.controllers import encoding
+from sb3_signrl.controllers.activations import ACTIVATIONS
 from sb3_signrl.controllers.base import Controller, NotLowerable, Parameters
 from sb3_signrl.controllers.heads import SQUASH
 from sb3_signrl.loop.folding import fold
@@ -41,7 +42,8 @@ class Description:
                 raise NotLowerable("a Box of integer actions")
         except NotLowerable as what:
             raise ValueError(
-                f"Export does not cover {what}. It covers SIGNRL's policies and A2C's MlpPolicy, with Tanh or ReLU."
+                f"Export does not cover {what}. It covers SIGNRL's policies and A2C's MlpPolicy, with one of these "
+                f"activations at its default settings: {', '.join(ACTIVATIONS)}."
             ) from None
         if not all(np.isfinite(array).all() for array in policy.parameters):
             raise ValueError("The model's weights hold NaN or infinity. Export a checkpoint from before it diverged.")

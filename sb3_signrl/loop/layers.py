@@ -136,6 +136,8 @@ def _known_part(wrapper: Any, name: str) -> parts.Part | None:
             return parts.Flatten(name)
         case vec_env.VecTransposeImage:
             return parts.Transpose(name, [parts.WHOLE] if is_array else list(wrapper.image_space_keys))
+        case wrappers.FrameStackObservation if is_array and wrapper.padding_type in ("reset", "zero"):
+            return parts.Frames(name, int(wrapper.stack_size), 0, wrapper.padding_type)
         case vec_env.VecFrameStack if is_array:
             return parts.Stack(name, wrapper.stacked_obs.n_stack, wrapper.stacked_obs.repeat_axis)
     return None

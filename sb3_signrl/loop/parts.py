@@ -150,13 +150,32 @@ class Stack(Part):
     count: int
     axis: int
 
+    @property
+    def repeats_first(self) -> bool:
+        return False
+
     def observe(self, observation: Any, memory: dict[str, Any]) -> Any:
-        earlier = memory.get("frames", [np.zeros_like(observation)] * self.count)
+        padding = np.copy(observation) if self.repeats_first else np.zeros_like(observation)
+        earlier = memory.get("frames", [padding] * self.count)
         memory["frames"] = [*earlier[1:], np.copy(observation)]
         return np.concatenate(memory["frames"], self.axis)
 
 
-_KINDS = (Unknown, Repeat, ScaleAction, ScaleObservation, Normalize, Transpose, Reshape, Flatten, Stack)
+@dataclass(frozen=True)
+class Frames(Stack):
+    """A stack along a new axis. Those before the start are "zero", or copies of the one that "reset" gave."""
+
+    padding: str
+
+    @property
+    def repeats_first(self) -> bool:
+        return self.padding == "reset"
+
+    def observe(self, observation: Any, memory: dict[str, Any]) -> Any:
+        return super().observe(np.expand_dims(observation, self.axis), memory)
+
+
+_KINDS = (Unknown, Repeat, ScaleAction, ScaleObservation, Normalize, Transpose, Reshape, Flatten, Stack, Frames)
 KINDS = {kind.__name__: kind for kind in _KINDS}
 
 

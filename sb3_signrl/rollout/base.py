@@ -61,6 +61,7 @@ class Episodes(NamedTuple):
     totals: np.ndarray  # Undiscounted.
     tallies: np.ndarray
     infos: list[dict[str, Any]] | None = None  # What SB3 logs from each last step.
+    survived: np.ndarray | None = None  # From the kernel: 1 if a limit on its steps ended it, and else 0.
 
     @property
     def lengths(self) -> np.ndarray:

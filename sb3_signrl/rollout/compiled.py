@@ -50,7 +50,7 @@ class CompiledBackend(Backend):
     def run(self, parameters: Parameters, jobs: Jobs, trace: np.ndarray = _NO_TRACE) -> Episodes:
         n = len(jobs.seeds)
         sums = np.empty((n, 3))
-        tallies = empty_tallies(jobs.marks, parameters.mean.shape[1], self.controller.n_memory)
+        tallies = empty_tallies(jobs.marks, len(self._blocks[0].tallied), self.controller.n_memory)
         controller = (self.controller.structure, self.controller.head, parameters)
 
         def play(block: kernel.Block, part: slice) -> int:
@@ -74,7 +74,7 @@ class CompiledBackend(Backend):
             raise Stop
         if status == kernel.CUT and self.n_steps != self.scene.time_limit:
             self.rules.check_cut()
-        return Episodes(sums[:, kernel.RETURN], sums[:, kernel.TOTAL], tallies)
+        return Episodes(sums[:, kernel.RETURN], sums[:, kernel.TOTAL], tallies, survived=sums[:, kernel.SURVIVED])
 
     def close(self) -> None:
         self._stop[0] = 1
@@ -89,7 +89,7 @@ class CompiledBackend(Backend):
     def run_traced(self, parameters: Parameters, jobs: Jobs) -> tuple[Episodes, Trajectories]:
         seeds = jobs.seeds
         n = self.scene.plant.sizes
-        ends = np.cumsum([n.states, self.controller.n_inputs, n.errors, n.errors, n.actions, n.disturbances])
+        ends = np.cumsum([n.states, n.errors, n.errors, self.controller.n_inputs, n.actions, n.disturbances])
         n_bytes = 24.0 * len(seeds) * self.n_steps * ends[-1]
         check_memory(n_bytes, f"`n_episodes`={len(seeds):,} of {self.n_steps:,} steps", "Play fewer.")
         rows = np.empty((ends[-1] + 1, self.n_steps + 1, len(seeds))).T  # Neighbouring lanes write side by side.
@@ -99,7 +99,7 @@ class CompiledBackend(Backend):
         for k in np.flatnonzero(lengths < self.n_steps):
             rows[k, lengths[k] + 1 :] = np.nan
             rows[k, lengths[k], ends[3] :] = np.nan
-        states, observations, outputs, references, actions, disturbances, _ = np.split(rows, ends, axis=2)
+        states, outputs, references, observations, actions, disturbances, _ = np.split(rows, ends, axis=2)
         inputs = actions[:, :-1], disturbances[:, :-1]
         outcomes = (episodes.totals, lengths, alive, failed)
         return episodes, Trajectories(states, observations, *inputs, *outcomes, outputs, references)
@@ -140,9 +140,8 @@ class CompiledBackend(Backend):
             seed=lanes.seed,
             frame=frame,
             disturbance=lanes.disturbance,
-            state=lanes.state,
-            output=lanes.output,
-            reference=lanes.reference,
+            tallied=lanes.observation,
+            traced=(lanes.state, lanes.output, lanes.reference),
             reward=lanes.reward[None],
             step=lanes.step[None],
             alive=lanes.alive[None],

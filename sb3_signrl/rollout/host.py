@@ -28,6 +28,8 @@ from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
+from sb3_signrl.rollout.ledger import Entries, record_in
+from sb3_signrl.rollout.lookout import Lookout, Sighting
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
 from signrl_envs import Plant, PlantEnv
@@ -37,6 +39,7 @@ class Host:
     def __init__(self, env: gym.Env) -> None:
         self.env = env
         self._watches: list[Watch] = []
+        self._lookout: Lookout | None = None
         self._undo = contextlib.ExitStack()
         self._undo_gate = contextlib.ExitStack()
 
@@ -60,9 +63,19 @@ class Host:
     def scene(self, unwatched: bool = False) -> scene.Scene | str:
         """The env as the kernel needs it, or the reason that the kernel cannot run it."""
         try:
-            return scene.describe(self.env, unwatched)
+            return scene.describe_wrapped(self.env, unwatched)
         except scene.Unsuitable as why:
             return str(why)
+
+    def record(self, entries: Entries) -> None:
+        record_in(self.env, entries)
+
+    def post_lookout(self) -> None:
+        """Until `close`."""
+        self._lookout = self._undo.enter_context(Lookout(self.env).posted()) if self.plant() else None
+
+    def look_out(self) -> Sighting:
+        return self._lookout.report() if self._lookout else Sighting()
 
     def plant(self) -> Plant | None:
         return self.env.unwrapped.plant if isinstance(self.env.unwrapped, PlantEnv) else None

@@ -3,11 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from sb3_signrl.controllers.base import Frame, Parameters, step
+from sb3_signrl.controllers.calls import call
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.simd import from_lane, if_greater, inline, lane_sum, load, single, store, to_lane
 from sb3_signrl.controllers.tally import MARK, count_step
@@ -17,19 +15,19 @@ from signrl_envs.simulation.transition import STEP
 
 FINISHED, CUT, STOPPED, RAISED = range(4)
 RETURN, TOTAL, DISCOUNT = range(3)  # The rows of `sums`.
+SURVIVED = DISCOUNT  # In the results: whether the episode was still alive when it was cut.
 
 
 class Block(NamedTuple):
     """One thread's memory, all as [row][lane]: a plant's simulation, then a controller for each lane."""
 
-    code: int
+    code: int  # The plant's address, so that one cached kernel serves every plant.
     record: int
     seed: np.ndarray
     frame: Frame  # Its observation and action are the simulation's.
     disturbance: np.ndarray
-    state: np.ndarray
-    output: np.ndarray
-    reference: np.ndarray
+    tallied: np.ndarray  # The observation, or under a VecNormalize the one that it sees.
+    traced: tuple[np.ndarray, np.ndarray, np.ndarray]  # What a trace keeps beside the observation and the inputs.
     reward: np.ndarray
     step: np.ndarray
     alive: np.ndarray
@@ -38,18 +36,6 @@ class Block(NamedTuple):
     tally: np.ndarray
     stop: np.ndarray  # Another thread sets this when the time is up.
     sums: np.ndarray
-
-
-@intrinsic
-def _advance(typing_context: Any, code: Any, record: Any, lane: Any, n_lanes: Any) -> Any:
-    """Call a compiled plant by its address, so that one cached kernel serves every plant."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        function = builder.inttoptr(args[0], ir.FunctionType(word, [word] * 3).as_pointer())
-        return builder.call(function, args[1:])
-
-    return types.int64(*[types.int64] * 4), generate
 
 
 @inline
@@ -69,7 +55,7 @@ def _n_running(b: Block, n_steps: int) -> float:
 def _trace(b: Block, first: int, stop: int, jobs: np.ndarray, trace: np.ndarray, offset: int) -> None:
     """Of the busy lanes in this range. It takes no slices, whose reference counts would cost more than a step."""
     column = 0
-    for field in (b.state, b.frame.observation, b.output, b.reference, b.frame.action, b.disturbance):
+    for field in (b.traced[0], b.traced[1], b.traced[2], b.frame.observation, b.frame.action, b.disturbance):
         for i in range(len(field)):
             for k in range(np.uint64(first), np.uint64(stop)):
                 if jobs[k] >= 0:
@@ -107,7 +93,7 @@ def play(
     """
     Play the episodes, and fill in their `sums` and `tallies`.
 
-    :param trace: Empty, or [signal][step][offset + job] for state, observation, output, reference, action and
+    :param trace: Empty, or [signal][step][offset + job] for the `traced` signals, observation, action and
         disturbance. A last signal begins with alive and failed.
     """
     status = FINISHED
@@ -115,7 +101,7 @@ def play(
     jobs = np.full(LANES, -1)
     for k in range(LANES):  # Spare lanes need a state too, since all are observed.
         b.seed[k] = seeds[0]
-        if k >= len(seeds) and _advance(b.code, b.record, k, LANES):
+        if k >= len(seeds) and call(b.code, (b.record, k, LANES)):
             return RAISED
         b.alive[0, k] = 0.0
     while True:
@@ -125,6 +111,7 @@ def play(
             for k in range(LANES):
                 if jobs[k] >= 0 and not b.running[0, k]:
                     status = CUT if b.alive[0, k] else status
+                    b.sums[SURVIVED, k] = b.alive[0, k]
                     from_lane(b.sums, k, sums[jobs[k]])
                     from_lane(b.tally, k, tallies[jobs[k]])
                     if len(trace):
@@ -141,7 +128,7 @@ def play(
                     b.tally[MARK, k] = tallies[next_job, MARK]
                     next_job += 1
                     n_busy += 1
-                    if _advance(b.code, b.record, k, LANES):
+                    if call(b.code, (b.record, k, LANES)):
                         return RAISED
             if n_busy == 0:
                 return status
@@ -150,14 +137,14 @@ def play(
         _round_to_single(b.frame.observation)
         saturation = step(structure, head, b.frame)
         _round_to_single(b.frame.action)
-        count_step(b.tally, b.frame.observation, b.frame.memory, saturation, alive)
+        count_step(b.tally, b.tallied, b.frame.memory, saturation, alive)
         if len(events):
             for i in range(len(b.disturbance)):
                 store(b.disturbance, i, 0.0)
             add_events(events, 0, b.seed, b.step[0], b.disturbance)
         if len(trace):
             _trace(b, 0, LANES, jobs, trace, offset)
-        if _advance(b.code, b.record, STEP, LANES):
+        if call(b.code, (b.record, STEP, LANES)):
             return RAISED
         reward = alive * load(b.reward, 0)
         discount = load(b.sums, DISCOUNT)

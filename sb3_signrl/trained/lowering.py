@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
+from sb3_signrl.controllers import activations
 from sb3_signrl.controllers.base import Lowered, NotLowerable, Parameters
 from sb3_signrl.controllers.heads import CHOOSE, CLIP, SQUASH, Head
 from sb3_signrl.controllers.network import Layers, Network
@@ -34,9 +35,7 @@ def _lower_other(policy: Any) -> Lowered:
     if type(extractor) is not FlattenExtractor:
         raise NotLowerable(f"the features extractor {type(extractor).__name__}")
     ends_in_tanh = isinstance(modules[-1], nn.Tanh)
-    hidden = {type(module) for module in modules[: -1 - ends_in_tanh]} - {nn.Linear}
-    if unknown := hidden - {nn.Tanh, nn.ReLU}:
-        raise NotLowerable(f"the activation {unknown.pop().__name__}")
+    activation = _activation([module for module in modules[: -1 - ends_in_tanh] if type(module) is not nn.Linear])
     layers = [module for module in modules if isinstance(module, nn.Linear)]
     tensors = [t for x in layers for t in (x.weight, torch.zeros(x.out_features) if x.bias is None else x.bias)]
     weights = torch.cat([tensor.detach().cpu().float().ravel() for tensor in tensors]).numpy()
@@ -48,8 +47,19 @@ def _lower_other(policy: Any) -> Lowered:
     sizes = np.array([layers[0].in_features, *(layer.out_features for layer in layers)], np.int64)
     space = policy.observation_space
     input_scale = 1 / 255 if policy.normalize_images and is_image_space(space) else 1.0
-    network = Network(space, policy.action_space, head, Layers(sizes, relu=nn.ReLU in hidden))
+    network = Network(space, policy.action_space, head, Layers(sizes), activation=activation)
     return Lowered(network, Parameters(weights[None], np.zeros((1, sizes[0])), np.full((1, sizes[0]), input_scale)))
+
+
+def _activation(hidden: list[nn.Module]) -> str:
+    names = set()
+    for module in hidden:
+        if not (name := activations.name_of_module(module)):
+            raise NotLowerable(f"the activation {module}")
+        names.add(name)
+    if len(names) > 1:
+        raise NotLowerable(f"a network with both {' and '.join(sorted(names))}")
+    return names.pop() if names else activations.TANH
 
 
 def _acting_modules(policy: Any) -> list[nn.Module]:

@@ -3,6 +3,7 @@ Gives SB3's callbacks the ticks that A2C would: one `on_step` for every `n_envs`
 
 Episodes are laid end to end and cut into ticks after they are played. Stock callbacks act only at ticks
 that can be worked out beforehand, so all others are counted in bulk and cost nothing.
+A user's own callback gets every tick: live from the `stepped` back end, or from the kernel's `Steps`.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_signrl.loop.layers import full_name
 from sb3_signrl.rollout.base import Episodes, Stop
+from sb3_signrl.rollout.replay import Steps
+from sb3_signrl.training.variables import Variables
 
 _STOCK = {
     full_name(cls)
@@ -47,16 +50,25 @@ def _ticked(callback: sb3.BaseCallback) -> Iterator[Any]:
             yield from _ticked(child)
 
 
-def _own_callback(callback: sb3.BaseCallback) -> str | None:
-    """The name of a callback that may need real steps, if there is one."""
+def _own_callbacks(callback: sb3.BaseCallback) -> Iterator[sb3.BaseCallback]:
+    """Those that may read any step, or change anything."""
     for member in _ticked(callback):
         if not _is_stock(member):
-            return type(member).__name__
-        if isinstance(member, sb3.EventCallback) and not isinstance(member, sb3.LogEveryNTimesteps):
+            yield member
+        elif isinstance(member, sb3.EventCallback) and not isinstance(member, sb3.LogEveryNTimesteps):
             for child in (member.callback, getattr(member, "callback_on_new_best", None)):
-                if child is not None and (name := _own_callback(child)):
-                    return name
-    return None
+                yield from _own_callbacks(child) if child is not None else ()
+
+
+def _shares(callback: Any, variables: Variables) -> bool:
+    """Whether it and its children hold these very variables, and have no way of their own to take in a step's."""
+    methods = (callback.update_locals, callback.update_child_locals)
+    if callback.locals is not variables or any(method.__module__ != sb3.__name__ for method in methods):
+        return False
+    children = callback.callbacks if isinstance(callback, sb3.CallbackList) else []
+    if isinstance(callback, sb3.EventCallback) and callback.callback is not None:
+        children = [callback.callback]
+    return all(_shares(child, variables) for child in children)
 
 
 class Clock:
@@ -65,18 +77,25 @@ class Clock:
     def __init__(self, model: BaseAlgorithm, callback: sb3.BaseCallback) -> None:
         self.model = model
         self.callback = callback
-        self.own_callback = _own_callback(callback)
+        own = list(_own_callbacks(callback))
+        self.own_callback = type(own[0]).__name__ if own else None
+        self._variables: Any = Variables() if own else {}
+        self._pushes_variables = False
         self._members = list(_ticked(callback))
         self._bars = [member for member in self._members if isinstance(member, sb3.ProgressBarCallback)]
         self._steps = self._ticks = 0
         self._live = False
         # Batches of episodes not yet in SB3's buffers: the step at which each ends, its total, length and info.
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Any]] = []
-        self._own = not all(map(_is_stock, self._members))
+        self._stock = list(filter(_is_stock, self._members))
+        self._own = [member for member in self._members if member not in self._stock]
+        self._on_own_step = self._own[0].on_step if len(self._own) == 1 else sb3.CallbackList(self._own)._on_step
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self.callback.on_training_start({"self": self.model, "total_timesteps": self.model._total_timesteps}, globals())
+        self._variables |= {"self": self.model, "total_timesteps": self.model._total_timesteps}
+        self.callback.on_training_start(self._variables, globals())
+        self._pushes_variables = bool(self.own_callback) and not _shares(self.callback, self._variables)
         try:
             yield
         except BaseException:
@@ -88,21 +107,69 @@ class Clock:
     def end(self) -> None:
         self.callback.on_training_end()
 
-    def rollout(self, play: Callable[[], Episodes]) -> Episodes:
+    def rollout(self, play: Callable[[], Episodes], steps_of: Callable[[Episodes], Any] | None = None) -> Episodes:
+        """:param steps_of: Gives the `Steps` of the episodes, if they can be replayed."""
         self.callback.on_rollout_start()
         episodes = play()
-        self._replay(episodes)
+        if steps_of and (steps := steps_of(episodes)):
+            self._walk(steps)
+        else:
+            self._replay(episodes)
         self.callback.on_rollout_end()
         return episodes
 
     def live_step(self, variables: dict[str, Any]) -> None:
         """Pass on one real step of the VecEnv."""
         self._live = True
+        self._variables.steps = None
         self.model.num_timesteps += self.model.n_envs
         self._tick(variables)
 
+    def _walk(self, steps: Steps) -> None:
+        """Tick through these steps. Stock callbacks are left out of the ticks at which they cannot act."""
+        model = self.model
+        self._variables.steps = steps
+        first = 0
+        for last in sorted(steps.endings):
+            while first <= last:
+                wait = 1 if self._pushes_variables else min(map(self._wait, self._stock), default=math.inf)
+                due = int(min(first + wait - 1, last))
+                self._pass(steps, range(first, due))
+                for job in steps.endings.get(due, ()):
+                    model._episode_num += 1
+                    if math.isfinite(steps.summaries[job]["r"]):
+                        model.ep_info_buffer.append(steps.summaries[job])  # type: ignore[union-attr]
+                steps.tick = due
+                model.num_timesteps += model.n_envs
+                self._tick(dict(self._variables) if self._pushes_variables else None)
+                first = due + 1
+
+    def _pass(self, steps: Steps, ticks: range) -> None:
+        """Only the user's own callbacks get these. This loop is all that they cost, so it uses only local names."""
+        model = self.model
+        n_envs = model.n_envs
+        n_passed = len(ticks)
+        goes_on = True
+        if self._own:
+            on_step = self._on_own_step
+            for steps.tick in ticks:
+                model.num_timesteps += n_envs
+                if not on_step():
+                    n_passed = steps.tick + 1 - ticks.start
+                    goes_on = False
+                    break
+        else:
+            model.num_timesteps += n_passed * n_envs
+        for member in self._stock:
+            member.n_calls += n_passed
+            member.num_timesteps = model.num_timesteps
+        if not goes_on:
+            raise Stop
+
     def _replay(self, episodes: Episodes) -> None:
         """Tick through the steps of these episodes, unless they were live. Less than a tick is carried forward."""
+        if self.own_callback:
+            self._variables.steps = None
         lengths = episodes.lengths.copy()
         ends = self._steps + lengths.cumsum()
         self._pending.append((ends, episodes.totals, lengths, episodes.infos))
@@ -110,7 +177,7 @@ class Clock:
         if self._live:
             self._ticks = self._steps
         self._run_to(self._steps // self.model.n_envs)
-        if len(self._pending) > 100:
+        if len(self._pending) > 100 or self.own_callback:
             self.record_episodes()
 
     def finish(self) -> None:
@@ -166,8 +233,9 @@ class Clock:
                         infos[slot] = info
                 self._tick({"dones": dones, "infos": infos})
 
-    def _tick(self, variables: dict[str, Any]) -> None:
-        self.callback.update_locals(variables)
+    def _tick(self, variables: dict[str, Any] | None) -> None:
+        if variables:
+            self.callback.update_locals(variables)
         if not self.callback.on_step():
             raise Stop
 
