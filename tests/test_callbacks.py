@@ -58,14 +58,14 @@ def test_progress_bar_ends_full_also_on_resuming(backend):
         assert bar.pbar.n == bar.pbar.total == 2000
 
 
-def test_an_own_callback_sees_real_steps_unless_a_back_end_is_named(backend):
+def test_an_own_callback_sees_each_ending_and_by_default_real_steps(backend):
     class Watching(sb3.BaseCallback):
         goals = None
         checked = dones = 0
 
         def _on_step(self):
             self.dones += self.locals["dones"].sum()
-            if "new_obs" in self.locals and backend != "compiled":
+            if live:
                 if self.goals is not None:
                     np.testing.assert_allclose(
                         self.locals["rewards"], 1 - abs(self.locals["actions"] - self.goals)[0], atol=1e-6

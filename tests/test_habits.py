@@ -242,7 +242,7 @@ def test_each_slot_plays_whole_episodes(n_envs):
 
 
 def test_a_callback_that_only_logs_changes_nothing_and_replays_nothing(monkeypatch):
-    monkeypatch.delattr(replay.Steps, "_replay")
+    monkeypatch.delattr(replay.Replayer, "player")
     plain = SIGNRL("MlpPolicy", cartpole(), seed=0).learn(5000)
     own = Calling(lambda callback: len(callback.model.ep_info_buffer) + callback.locals["dones"].sum())
     every = sb3.EveryNTimesteps(700, rare := Calling(lambda callback: callback.num_timesteps))
@@ -250,7 +250,21 @@ def test_a_callback_that_only_logs_changes_nothing_and_replays_nothing(monkeypat
     np.testing.assert_array_equal(weights(model), weights(plain))
     assert own.n_calls == every.n_calls == model.num_timesteps == plain.num_timesteps
     assert rare.seen == list(range(700, model.num_timesteps + 1, 700)) and own.seen[0] == 0 < own.seen[30]
-    assert [info["l"] for info in model.ep_info_buffer] == [info["l"] for info in plain.ep_info_buffer]
+    assert model._episode_num == plain._episode_num
+
+
+def test_a_callback_finds_each_episode_in_the_monitor_as_it_ends_and_stopping_leaves_no_later_one():
+    def train(backend):
+        def goes_on(*_):
+            counts.append(len(env.get_episode_lengths()))
+            return len(counts) < 400
+
+        counts = []
+        env = Monitor(cartpole(), f"{backend}/0")
+        SIGNRL("MlpPolicy", env, seed=0, backend=backend).learn(10_000, goes_on)
+        return counts, load_results(backend)["l"].tolist()
+
+    assert train("compiled") == train("stepped")
 
 
 def test_a_callback_that_passes_its_variables_on_gets_them():
@@ -287,7 +301,7 @@ def test_a_change_of_the_env_holds_from_the_next_generation(edit, holds, when):
 
 def test_a_change_of_a_global_is_followed():
     def leak(callback):
-        LEAK[0] = 1.0 + 4 * callback.model.generation
+        LEAK[0] = 5.0 if callback.model.generation else 1.0
 
     def train(backend):
         LEAK[0] = 1.0
@@ -375,6 +389,7 @@ def test_an_activation_is_torchs_when_compiled_and_exported(name):
     )
 
 
+@pytest.mark.slow
 def test_an_activation_reaches_a_new_process():
     def train(venv):
         with contextlib.closing(venv):

@@ -41,7 +41,8 @@ def c_function(function: Any, arguments: tuple[Any, ...], key: str = "", **names
     :param names: Globals of this copy. Numba's disk cache could not recognise a closure again.
     """
     copy = python_types.FunctionType(function.__code__, function.__globals__ | names)
+    copy.__qualname__ += key
     code = CFunc(copy, (arguments, types.int64), {}, {"error_model": "numpy"})
-    keep_on_disk(code, copy, key)
+    keep_on_disk(code, copy)
     code.compile()
     return code

@@ -47,7 +47,7 @@ NEARLY_LINEAR = 1 / 16  # A signal scaled by this passes through an activation a
 class Network(Controller):
     """:param activation: That of the hidden layers, by its name in `ACTIVATIONS`."""
 
-    structure: Layers
+    structure: Any  # `Layers`, or a tuple with the same fields.
     activation: str = dataclasses.field(default=TANH, kw_only=True)
 
     template = "network.c.jinja"

@@ -66,7 +66,7 @@ def _compiled(access: Access, controller: Controller, rules: Rules, n_threads: i
         return CompiledBackend(scene, controller, rules, n_threads)
     normalizer = unwrap_vec_normalize(access.venv)
     normalizer = normalizer if normalizer and normalizer.norm_obs else None
-    ledger = Ledger(access, scene.time_limit, is_prompt=is_watched) if needs_ledger else None
+    ledger = Ledger(access, scene.time_limit, is_watched) if needs_ledger else None
     return WrappedBackend(scene, controller, rules, n_threads, normalizer, ledger)
 
 

@@ -28,7 +28,7 @@ from sb3_signrl.loop.watching import Watch, watching
 from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
-from sb3_signrl.rollout.ledger import Entries, record_in
+from sb3_signrl.rollout.ledger import Entry, recorders_of
 from sb3_signrl.rollout.lookout import Lookout, Sighting
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
@@ -67,8 +67,12 @@ class Host:
         except scene.Unsuitable as why:
             return str(why)
 
-    def record(self, entries: Entries) -> None:
-        record_in(self.env, entries)
+    def find_recorders(self) -> None:
+        self._recorders = recorders_of(self.env)
+
+    def record(self, entries: list[Entry]) -> None:
+        for recorder in self._recorders:
+            recorder.record(entries)
 
     def post_lookout(self) -> None:
         """Until `close`."""

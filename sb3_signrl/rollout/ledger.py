@@ -3,7 +3,7 @@
 import csv
 import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +17,8 @@ from sb3_signrl.rollout.base import Episodes, dealing_order
 RECORDERS = (Monitor, RecordEpisodeStatistics, VecMonitor)
 _PATIENCE = 0.1  # Seconds. Writing a file, or to a worker, can take longer than a generation.
 
-
-class Entries(NamedTuple):
-    """An entry for each episode."""
-
-    totals: np.ndarray
-    lengths: np.ndarray
-    survived: np.ndarray
-    seconds: np.ndarray
-    ended_at: np.ndarray  # As time.time().
-
-    def take(self, rows: np.ndarray) -> Entries:
-        return Entries(*(field[rows] for field in self))
+type Entry = tuple[float, int, float, float, float]
+"""An episode's total and length, whether it survived, the seconds that it took, and the time.time() of its end."""
 
 
 class Ledger:
@@ -37,83 +27,95 @@ class Ledger:
 
     :param access: The `Access` to the envs.
     :param time_limit: Theirs.
-    :param is_prompt: Whether to write each generation at once, for a callback that may read it.
+    :param is_watched: Whether a callback walks through the steps. Each episode is then held until it has seen the end.
     """
 
-    def __init__(self, access: Any, time_limit: int | None, is_prompt: bool) -> None:
+    def __init__(self, access: Any, time_limit: int | None, is_watched: bool) -> None:
         self.workers = access.workers
-        self.monitors = [layer.wrapper for layer in walk(access.venv) if is_recorder(layer)]
-        self.time_limit = time_limit or math.inf
-        self._patience = 0.0 if is_prompt else _PATIENCE
-        self._pending: list[tuple[np.ndarray, ...]] = []
+        self.is_watched = is_watched
+        self.held: list[Entry] = []  # In the order of the jobs.
+        self._monitors = [Recorder(own.wrapper, time_limit or math.inf) for own in recorders_of(access.venv)]
+        self._pending: dict[int, list[Entry]] = defaultdict(list)
         self._written_at = time.time()
+        self.workers.call_all("find_recorders")
 
     def add(self, seeds: np.ndarray, episodes: Episodes, began: float) -> None:
         """The episodes ran side by side. Each is given its steps' share of the time."""
         assert episodes.survived is not None
         now = time.time()
-        order = dealing_order(seeds)
-        lengths = episodes.lengths[order]
-        steps = lengths.cumsum()
-        pace = (now - began) / steps[-1]
-        slots = np.arange(len(order)) % self.workers.size
-        fields = (episodes.totals[order], lengths, episodes.survived[order], pace * lengths, began + pace * steps)
-        self._pending.append((slots, *fields))
-        if now - self._written_at >= self._patience:
+        order = slice(None) if self.is_watched else dealing_order(seeds)
+        lengths = episodes.lengths[order].astype(int)
+        seconds = lengths * ((now - began) / lengths.sum())
+        fields = (episodes.totals[order], lengths, episodes.survived[order], seconds, began + seconds.cumsum())
+        entries = list(zip(*(field.tolist() for field in fields), strict=True))
+        if self.is_watched:
+            self.held += entries
+            return
+        for slot in range(min(self.workers.size, len(entries))):
+            self._pending[slot] += entries[slot :: self.workers.size]
+        if now - self._written_at >= _PATIENCE:
+            self.write()
+
+    def post(self, slot: int, entry: Entry) -> None:
+        """A held episode ends now. Other processes hear of it at the next `write`."""
+        self._pending[slot].append((*entry[:-1], time.time()))
+        if not self.workers.concurrent:
             self.write()
 
     def write(self) -> None:
-        if not self._pending:
-            return
-        slots, *fields = map(np.concatenate, zip(*self._pending, strict=True))
-        entries = Entries(*fields)
-        self._pending = []
-        for slot in range(self.workers.size):
-            self.workers.send([slot], "record", entries.take(slots == slot))
-        for _ in range(self.workers.size):
+        pending, self._pending = self._pending, defaultdict(list)
+        for slot, entries in pending.items():
+            self.workers.send([slot], "record", entries)
+            for monitor in self._monitors:
+                monitor.record(entries)
+        for _ in pending:
             self.workers.receive()
-        for monitor in self.monitors:
-            _record(monitor, entries, self.time_limit)
         self._written_at = time.time()
+
+
+class Recorder(NamedTuple):
+    wrapper: Any
+    time_limit: float  # That inside the wrapper. It does not see the end of an episode that is cut outside it.
+
+    def record(self, entries: list[Entry]) -> None:
+        """Leave the wrapper as if these episodes had passed through it."""
+        wrapper, time_limit = self
+        kind = type(wrapper)
+        rows = []
+        for total, length, survived, seconds, ended_at in entries:
+            if kind is Monitor:
+                wrapper.total_steps += length
+            if survived and length < time_limit:
+                continue
+            if kind is RecordEpisodeStatistics:
+                wrapper.return_queue.append(total)
+                wrapper.length_queue.append(length)
+                wrapper.time_queue.append(round(seconds, 6))
+                wrapper.episode_count += 1
+                continue
+            if kind is Monitor:
+                wrapper.episode_returns.append(total)
+                wrapper.episode_lengths.append(length)
+                wrapper.episode_times.append(ended_at - wrapper.t_start)
+            else:
+                wrapper.episode_count += 1
+            if wrapper.results_writer:
+                rows.append((round(total, 6), length, round(ended_at - wrapper.t_start, 6)))
+        if rows:  # The writer's own `write_row` flushes the file for each.
+            csv.writer(wrapper.results_writer.file_handler).writerows(rows)
+            wrapper.results_writer.file_handler.flush()
 
 
 def is_recorder(layer: Layer) -> bool:
     return type(layer.wrapper) in RECORDERS and layer.role is not Role.PART
 
 
-def record_in(env: Any, entries: Entries) -> None:
-    """Leave the env's recording wrappers as if these episodes had passed through them."""
+def recorders_of(env: Any) -> list[Recorder]:
+    recorders = []
     time_limit = math.inf
     for layer in reversed(list(walk(env))):
         if layer.role is Role.TIME_LIMIT:
             time_limit = min(time_limit, layer.time_limit)
         elif is_recorder(layer):
-            _record(layer.wrapper, entries, time_limit)
-
-
-def _record(wrapper: Any, entries: Entries, time_limit: float) -> None:
-    """:param time_limit: That inside the wrapper. It does not see the end of an episode that is cut outside it."""
-    ended = entries.take((entries.survived == 0) | (entries.lengths >= time_limit))
-    lengths = ended.lengths.astype(int).tolist()
-    if isinstance(wrapper, RecordEpisodeStatistics):
-        wrapper.return_queue.extend(ended.totals.tolist())
-        wrapper.length_queue.extend(lengths)
-        wrapper.time_queue.extend(ended.seconds.round(6).tolist())
-        wrapper.episode_count += len(lengths)
-        return
-    times = ended.ended_at - wrapper.t_start
-    if isinstance(wrapper, Monitor):
-        wrapper.episode_returns += ended.totals.tolist()
-        wrapper.episode_lengths += lengths
-        wrapper.episode_times += times.tolist()
-        wrapper.total_steps += int(entries.lengths.sum())
-    else:
-        wrapper.episode_count += len(lengths)
-    if wrapper.results_writer:
-        _write_rows(wrapper.results_writer, ended.totals.round(6).tolist(), lengths, times.round(6).tolist())
-
-
-def _write_rows(writer: Any, *columns: Sequence[float]) -> None:
-    """Its own `write_row` flushes the file for each row."""
-    csv.writer(writer.file_handler).writerows(zip(*columns, strict=True))
-    writer.file_handler.flush()
+            recorders.append(Recorder(layer.wrapper, time_limit))
+    return recorders

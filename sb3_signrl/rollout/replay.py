@@ -66,17 +66,6 @@ class Replayer:
         return player
 
 
-class _Window(NamedTuple):
-    """Some ticks, as [tick][slot]."""
-
-    new_obs: np.ndarray
-    original_obs: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    disturbances: np.ndarray
-    last_steps: dict[int, dict[str, Any]]  # The info of each job's last step.
-
-
 class Steps:
     """
     Each slot plays its share of the episodes in turn, and then waits for the others. Set `tick`, and read that step.
@@ -100,99 +89,128 @@ class Steps:
         self.endings: dict[int, list[int]] = defaultdict(list)  # The jobs that end in each tick.
         for job, end in enumerate(ends.tolist()):
             self.endings[end - 1].append(job)
-        seconds = round(time.time() - replayer.began, 6)
-        outcomes = zip(episodes.totals[order].round(6).tolist(), self.lengths.tolist(), strict=True)
-        self.summaries = [{"r": total, "l": length, "t": seconds} for total, length in outcomes]
-        self._line = replayer.backend.line.copy()
+        assert replayer.backend.ledger
+        self._ledger = ledger = replayer.backend.ledger
+        self._entries = [ledger.held[job] for job in order.tolist()]
+        ledger.held = []
+        self._summaries: dict[int, dict[str, Any]] = {}
+        self.line = replayer.backend.line.copy()
         self._is_disturbed = len(replayer.backend.scene.events) > 0
-        self._none_done = _read_only(np.zeros(n_slots, bool))
-        self._window: Any = None
-        self._ticks = range(0)
+        self._slots = range(n_slots)
+        self._window: _Window | None = None
+        self._first = 0  # The window's first tick.
+        self._columns: dict[str, np.ndarray] = {}  # Those of the window that have been read.
         self._infos: list[dict[str, Any]] = []
         self._infos_tick = -1
 
-    def dones(self) -> np.ndarray:
-        if self.tick not in self.endings:
-            return self._none_done
-        dones = np.zeros(self.n_slots, bool)
-        dones[[job % self.n_slots for job in self.endings[self.tick]]] = True
-        return dones
+    def end_episodes(self) -> list[dict[str, Any]]:
+        """Record those that end in this tick. Returns what a Monitor says of each."""
+        summaries = []
+        for job in self.endings.get(self.tick, ()):
+            total, length, *_ = entry = self._entries[job]
+            self._ledger.post(job % self.n_slots, entry)
+            self._summaries[job] = {"r": round(total, 6), "l": length, "t": round(time.time() - self.replayer.began, 6)}
+            summaries.append(self._summaries[job])
+        if self.tick == self.n_ticks - 1:
+            self._ledger.write()
+        return summaries
 
-    def infos(self) -> list[dict[str, Any]]:
+    def read(self, name: str) -> Any:
+        """The infos, or a column of `_Window`. A callback may call this at every step."""
         tick = self.tick
-        if tick != self._infos_tick:
-            self._infos_tick = tick
-            self._infos = infos = [{"TimeLimit.truncated": False} for _ in range(self.n_slots)]
-            if self._is_disturbed:
-                for info, force in zip(infos, self.read("disturbances"), strict=True):
-                    info["df"] = force
-            if tick in self.endings:
-                self._replay()
-                for job in self.endings[tick]:
-                    infos[job % self.n_slots] |= self._window.last_steps[job]
-        return self._infos
+        if name == "infos":
+            if tick != self._infos_tick:
+                self._infos_tick = tick
+                self._infos = [{"TimeLimit.truncated": False} for _ in self._slots]
+                if self._is_disturbed or tick in self.endings:
+                    self._fill_infos()
+            return self._infos
+        try:
+            return self._columns[name][tick - self._first]
+        except LookupError:
+            column = getattr(self._current_window(), name)()
+            column.flags.writeable = False  # The episode is over, so an edit could change nothing.
+            self._columns[name] = column
+            return column[tick - self._first]
 
-    def read(self, name: str) -> np.ndarray:
-        """A field of `_Window`."""
-        if self.tick not in self._ticks:
-            self._replay()
-        return getattr(self._window, name)[self.tick - self._ticks.start]
+    def _fill_infos(self) -> None:
+        if self._is_disturbed:
+            for info, force in zip(self._infos, self.read("disturbances"), strict=True):
+                info["df"] = force
+        for job in self.endings.get(self.tick, ()):
+            self._infos[job % self.n_slots] |= self._current_window().last_info(job) | {"episode": self._summaries[job]}
 
-    def _replay(self) -> None:
-        """Make sure that the window holds this tick."""
-        if self.tick in self._ticks:
-            return
-        n_ticks = max(_WINDOW // self.n_slots, 4 * int(self.lengths.max()))
-        ticks = range(self.tick, min(self.tick + n_ticks, self.n_ticks))
-        jobs, steps = self._places(np.arange(ticks.start, ticks.stop + 1))
-        played = np.flatnonzero(np.bincount(jobs.ravel()))
-        rows = played.searchsorted(jobs)
+    def _current_window(self) -> _Window:
+        if self._window is None or self.tick not in self._window.ticks:
+            n_ticks = max(_WINDOW // self.n_slots, 4 * int(self.lengths.max()))
+            self._window = _Window(self, range(self.tick, min(self.tick + n_ticks, self.n_ticks)))
+            self._first = self.tick
+            self._columns = {}
+        return self._window
+
+
+class _Window:
+    """Some ticks. Its columns are [tick][slot], under A2C's names."""
+
+    def __init__(self, steps: Steps, ticks: range) -> None:
+        self.ticks = ticks
+        self.replayer = steps.replayer
+        self.parameters = steps.parameters
+        self.line = steps.line
+        self.controller = steps.replayer.backend.controller
+        # Each slot's latest job, and the steps since that began. A slot with no job shadows another.
+        times = np.arange(ticks.start, ticks.stop + 1)
+        jobs = np.empty((len(times), steps.n_slots), int)
+        for slot in range(steps.n_slots):
+            own = np.arange(slot % len(steps.starts), len(steps.starts), steps.n_slots)
+            jobs[:, slot] = own[steps.starts[own].searchsorted(times, "right") - 1]
+        ages = times[:, None] - steps.starts[jobs]
+        lengths = steps.lengths[jobs]
+
+        self.first_job = int(jobs.min())
+        played = slice(self.first_job, jobs.max() + 1)
+        self.jobs = steps.jobs.take(played)
+        self.lengths = steps.lengths[played]
+        rows = jobs - self.first_job
+        self.is_playing = (ages < lengths)[:-1] & (np.arange(steps.n_slots) < len(steps.starts))
+        self.is_last = (ages == lengths - 1)[:-1]
+        self.acting = rows[:-1], np.minimum(ages, lengths - 1)[:-1]
+        self.seeing = rows[1:], np.minimum(ages, lengths)[1:]
+
+    @functools.cached_property
+    def signals(self) -> _Signals:
         player = self.replayer.player
-        player.line[:] = self._line
-        signals = player.signals(self.parameters, self.jobs.take(played), int(self.lengths[played].max()))
+        player.line[:] = self.line
+        return player.signals(self.parameters, self.jobs, int(self.lengths.max()))
 
-        lengths = self.lengths[jobs]
-        is_playing = (steps < lengths)[:-1] & (np.arange(self.n_slots) < len(self.lengths))
-        acting = rows[:-1], np.minimum(steps, lengths - 1)[:-1]
-        seeing = rows[1:], np.minimum(steps, lengths)[1:]
-        shape = is_playing.shape
-        observation_space, action_space = player.controller.observation_space, player.controller.action_space
-        fields = (
-            signals.observations[seeing].astype(np.float32).reshape(*shape, *observation_space.shape or ()),
-            signals.unnormalized[seeing].astype(np.float32),
-            encoding.decoder(action_space)(signals.actions[acting].reshape(*shape, *action_space.shape or ())),
-            np.where(is_playing, signals.rewards[acting[0], acting[1] + 1, 0], 0.0).astype(np.float32),
-            signals.disturbances[acting] * is_playing[..., None],
-        )
-        last_steps = self._last_steps(played, signals, observation_space.shape or ())
-        self._window = _Window(*map(_read_only, fields), last_steps)  # type: ignore[call-arg, arg-type]
-        self._ticks = ticks
+    def dones(self) -> np.ndarray:
+        return self.is_last & self.is_playing
 
-    def _places(self, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's latest job at these ticks, and the steps since it began. A slot with none repeats another."""
-        jobs = np.empty((len(ticks), self.n_slots), int)
-        for slot in range(self.n_slots):
-            first = slot % len(self.starts)
-            jobs[:, slot] = first + self.n_slots * (self.starts[first :: self.n_slots].searchsorted(ticks, "right") - 1)
-        return jobs, ticks[:, None] - self.starts[jobs]
+    def new_obs(self) -> np.ndarray:
+        return _shaped(self.signals.observations[self.seeing], self.controller.observation_space).astype(np.float32)
 
-    def _last_steps(self, jobs: np.ndarray, signals: _Signals, shape: tuple[int, ...]) -> dict[int, dict[str, Any]]:
-        last = np.arange(len(jobs)), self.lengths[jobs]
-        observations = signals.observations[last].astype(np.float32).reshape(-1, *shape)
-        infos = {}
-        for job, observation, alive, failed in zip(
-            jobs.tolist(),
-            observations,
-            signals.alive[*last, 0].tolist(),
-            signals.failed[*last, 0].tolist(),
-            strict=True,
-        ):
-            info = {"episode": self.summaries[job], "TimeLimit.truncated": bool(alive)}
-            infos[job] = info | {"terminal_observation": observation} | ({"failed": True} if failed else {})
-        return infos
+    def original_obs(self) -> np.ndarray:
+        return self.signals.unnormalized[self.seeing].astype(np.float32)
+
+    def actions(self) -> np.ndarray:
+        space = self.controller.action_space
+        return encoding.decoder(space)(_shaped(self.signals.actions[self.acting], space))
+
+    clipped_actions = actions
+
+    def rewards(self) -> np.ndarray:
+        return np.where(self.is_playing, self.signals.rewards[:, 1:, 0][self.acting], 0.0).astype(np.float32)
+
+    def disturbances(self) -> np.ndarray:
+        return self.signals.disturbances[self.acting] * self.is_playing[..., None]
+
+    def last_info(self, job: int) -> dict[str, Any]:
+        signals = self.signals
+        last = job - self.first_job, self.lengths[job - self.first_job]
+        observation = _shaped(signals.observations[last], self.controller.observation_space).astype(np.float32)
+        info = {"TimeLimit.truncated": bool(signals.alive[last][0]), "terminal_observation": observation}
+        return info | {"failed": True} if signals.failed[last][0] else info
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    """The episode is over, so an edit could change nothing."""
-    array.flags.writeable = False
-    return array
+def _shaped(flat: np.ndarray, space: Any) -> np.ndarray:
+    return flat.reshape(*flat.shape[:-1], *space.shape)

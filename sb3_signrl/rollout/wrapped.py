@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl.controllers.base import Controller, Parameters
-from sb3_signrl.controllers.tally import Moments, pool
+from sb3_signrl.controllers.tally import Moments, empty_tallies, pool
 from sb3_signrl.rollout import kernel
 from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Trajectories
 from sb3_signrl.rollout.compiled import CompiledBackend
@@ -80,4 +80,5 @@ class WrappedBackend(CompiledBackend):
         self._stages.append(stages := Stages(simulation, self.scene.parts, self.line))
         frame = block.frame._replace(observation=stages.observation, action=stages.action)
         tallied = stages.observation if stages.unnormalized is None else stages.unnormalized
-        return block._replace(code=stages.code, record=stages.record, frame=frame, tallied=tallied)
+        tally = block.tally[: empty_tallies(np.empty(0), len(tallied), self.controller.n_memory).shape[1]]
+        return block._replace(code=stages.code, record=stages.record, frame=frame, tallied=tallied, tally=tally)

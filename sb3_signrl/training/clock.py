@@ -135,11 +135,11 @@ class Clock:
                 wait = 1 if self._pushes_variables else min(map(self._wait, self._stock), default=math.inf)
                 due = int(min(first + wait - 1, last))
                 self._pass(steps, range(first, due))
-                for job in steps.endings.get(due, ()):
-                    model._episode_num += 1
-                    if math.isfinite(steps.summaries[job]["r"]):
-                        model.ep_info_buffer.append(steps.summaries[job])  # type: ignore[union-attr]
                 steps.tick = due
+                for summary in steps.end_episodes():
+                    model._episode_num += 1
+                    if math.isfinite(summary["r"]):
+                        model.ep_info_buffer.append(summary)  # type: ignore[union-attr]
                 model.num_timesteps += model.n_envs
                 self._tick(dict(self._variables) if self._pushes_variables else None)
                 first = due + 1

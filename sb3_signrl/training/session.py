@@ -2,10 +2,12 @@
 
 import contextlib
 import operator
+import os
 import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from sb3_signrl.training.endings import Endings
 from sb3_signrl.training.variables import keep_originals, show_originals
 
 _CALLER = 4  # The stack level of the user's code, from a method here that `learn` calls through a context manager.
+_INNER_FILES = (str(Path(__file__).parent.parent) + os.sep, str(Path(contextlib.__file__).with_suffix("")))
 _backend_settings = operator.attrgetter("backend", "gamma", "horizon", "episode_limit", "n_threads")
 
 
@@ -212,9 +215,9 @@ class Session:
         own = self.clock.own_callback
         if name == "stepped" and own and self.search.settings.backend == "auto":
             if self._opened_for:
-                warnings.warn(_LEFT_KERNEL.format(reason), stacklevel=_CALLER + 1)
+                warnings.warn(_LEFT_KERNEL.format(reason), skip_file_prefixes=_INNER_FILES)
             elif self._access.has_whole_episodes:
-                warnings.warn(_SLOW_CALLBACK.format(own), stacklevel=_CALLER + 2)
+                warnings.warn(_SLOW_CALLBACK.format(own), skip_file_prefixes=_INNER_FILES)
         if self.budget.is_open and name != "compiled":  # It would take hours to stop improving.
             self.budget.is_open = False
             self.budget.max_steps = self.budget.nominal_steps = DEFAULT_TIMESTEPS

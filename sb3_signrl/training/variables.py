@@ -1,22 +1,14 @@
 """A callback's `locals` under the kernel. Each value of a step is found only if it is read."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterator
-from operator import methodcaller
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from sb3_signrl.rollout.replay import Steps
 
-_READERS: dict[str, Callable[[Steps], Any]] = {
-    "new_obs": methodcaller("read", "new_obs"),
-    "actions": methodcaller("read", "actions"),
-    "clipped_actions": methodcaller("read", "actions"),
-    "rewards": methodcaller("read", "rewards"),
-    "dones": Steps.dones,
-    "infos": Steps.infos,
-}
+_NAMES = dict.fromkeys(("new_obs", "actions", "clipped_actions", "rewards", "dones", "infos"))
 
 
 class Variables(UserDict[str, Any]):
@@ -25,15 +17,15 @@ class Variables(UserDict[str, Any]):
     steps: Steps | None = None
 
     def __getitem__(self, key: str) -> Any:
-        if self.steps and key in _READERS:
-            return _READERS[key](self.steps)
+        if self.steps and key in _NAMES:
+            return self.steps.read(key)
         return self.data[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in self.data or (self.steps is not None and key in _READERS)
+        return key in self.data or (self.steps is not None and key in _NAMES)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.data | _READERS if self.steps else self.data)
+        return iter(self.data | _NAMES if self.steps else self.data)
 
     def __len__(self) -> int:
         return len(list(iter(self)))
