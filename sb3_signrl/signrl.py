@@ -251,6 +251,7 @@ class SIGNRL(BaseAlgorithm):
             self._session = session = Session(self, search, budget, self._init_callback(callback, progress_bar))
             with session.running(access):
                 while not session.is_over():  # Pseudocode 1
+                    search = session.search  # A callback may have set hyperparameters.
                     state = search.follow(self.search_state, self.policy.lower().parameters)
                     trial = search.ask(state)  # The particles' weights
                     episodes = session.play(trial)  # Their returns, Eq. 5

@@ -169,8 +169,12 @@ def test_users_text_cannot_alter_the_c(text):
 
 
 def test_what_cannot_be_exported_is_refused_by_name():
-    elu = {"policy_kwargs": {"activation_fn": torch.nn.ELU}}
-    for algorithm, kwargs, name in ((SIGNRL, elu, "ELU"), (A2C, elu, "ELU"), (DQN, {"buffer_size": 1}, "DQNPolicy")):
+    prelu = {"policy_kwargs": {"activation_fn": torch.nn.PReLU}}
+    for algorithm, kwargs, name in (
+        (SIGNRL, prelu, "PReLU"),
+        (A2C, prelu, "PReLU"),
+        (DQN, {"buffer_size": 1}, "DQNPolicy"),
+    ):
         with pytest.raises(ValueError, match=name):
             export(algorithm("MlpPolicy", "CartPole-v1", **kwargs), "out")
     A2C("MlpPolicy", VecNormalize(DummyVecEnv([lambda: Awkward(BOX)]))).learn(10).save("model")

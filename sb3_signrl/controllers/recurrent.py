@@ -27,7 +27,7 @@ USUAL_RATE = 0.1  # In radians a sample. A band above this holds little of a sig
 
 class FilteredLayers(NamedTuple):
     sizes: np.ndarray  # Inputs and memory together, hidden layers, outputs.
-    relu: bool
+    activation: int = 0
     input_limit: float = math.inf
 
 
