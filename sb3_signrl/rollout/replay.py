@@ -29,8 +29,7 @@ class _Signals(NamedTuple):
     observations: np.ndarray
     actions: np.ndarray
     disturbances: np.ndarray
-    alive: np.ndarray
-    failed: np.ndarray
+    outcomes: np.ndarray  # Its first two steps hold whether the episode ended alive, and whether it failed.
 
 
 class _Player(WrappedBackend):
@@ -42,10 +41,10 @@ class _Player(WrappedBackend):
         """Each as [episode][step][entry]."""
         block = self._blocks[0]
         fields = (*block.traced[:2], block.frame.observation, block.frame.action, block.disturbance)
-        ends = np.cumsum([*map(len, fields), 1])
-        rows = np.zeros((len(jobs.seeds), longest + 1, ends[-1] + 1))
-        self.run(parameters, jobs, rows)
-        return _Signals(*np.split(rows, ends, axis=2))
+        ends = np.cumsum([*map(len, fields)])
+        trace = np.zeros((ends[-1] + 1, longest + 1, len(jobs.seeds)))
+        self.run(parameters, jobs, trace)
+        return _Signals(*np.split(trace.T, ends, axis=2))
 
 
 class Replayer:
@@ -208,8 +207,9 @@ class _Window:
         signals = self.signals
         last = job - self.first_job, self.lengths[job - self.first_job]
         observation = _shaped(signals.observations[last], self.controller.observation_space).astype(np.float32)
-        info = {"TimeLimit.truncated": bool(signals.alive[last][0]), "terminal_observation": observation}
-        return info | {"failed": True} if signals.failed[last][0] else info
+        is_alive, has_failed = signals.outcomes[last[0], :2, 0]
+        info = {"TimeLimit.truncated": bool(is_alive), "terminal_observation": observation}
+        return info | {"failed": True} if has_failed else info
 
 
 def _shaped(flat: np.ndarray, space: Any) -> np.ndarray:
