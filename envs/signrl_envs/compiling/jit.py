@@ -43,7 +43,7 @@ def jit(function: Function, nogil: bool = True) -> Any:
     """Compile a function that Python calls, and keep it on disk."""
     options = {"nopython": True, "error_model": "numpy", "nogil": nogil, "no_cfunc_wrapper": True}
     dispatcher = _Entry(function, targetoptions=options, pipeline_class=_Whole)
-    _keep_on_disk(dispatcher, function)
+    keep_on_disk(dispatcher, function)
     return dispatcher
 
 
@@ -61,7 +61,7 @@ class _Entry(CPUDispatcher):
         return self._twin._numba_type_
 
 
-def _keep_on_disk(compiled: Any, function: Function) -> None:
+def keep_on_disk(compiled: Any, function: Function) -> None:
     """
     Cache `compiled`, the Numba form of `function`.
 
