@@ -1,13 +1,24 @@
-"""Checks of users' arguments that several modules share."""
+"""Checks of users' arguments that several modules share, and warnings about them."""
 
+import contextlib
 import importlib
 import math
+import os
+import warnings
 from collections.abc import Collection
 from numbers import Real
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import psutil
+
+_INNER_FILES = (str(Path(__file__).parent) + os.sep, str(Path(contextlib.__file__).with_suffix("")))
+
+
+def warn(message: str) -> None:
+    """At the user's own line, however deep the call."""
+    warnings.warn(message, skip_file_prefixes=_INNER_FILES)
 
 
 def check_number(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) -> None:

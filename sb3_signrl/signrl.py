@@ -4,7 +4,6 @@ import contextlib
 import io
 import math
 import os
-import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
@@ -17,7 +16,7 @@ from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_signrl import rollout, saving
-from sb3_signrl.checks import check_choice
+from sb3_signrl.checks import check_choice, warn
 from sb3_signrl.controllers.heads import Head
 from sb3_signrl.controllers.policy import ControllerPolicy
 from sb3_signrl.controllers.tuned import Tuned
@@ -32,8 +31,9 @@ from sb3_signrl.structured import PID, ControlLaw
 from sb3_signrl.training.budget import Budget
 from sb3_signrl.training.choosing import check_loop, structured_policy, warn_if_memory_is_needed
 from sb3_signrl.training.imitation import Teacher, imitate
+from sb3_signrl.training.logs import start_counters, write_logs
 from sb3_signrl.training.resuming import adapt_to
-from sb3_signrl.training.session import Session, start_counters, write_logs
+from sb3_signrl.training.session import Session
 from signrl_envs.ranges import check_count
 
 _CURVE_GROWTH = 1.25
@@ -248,8 +248,8 @@ class SIGNRL(BaseAlgorithm):
         search = self._make_search()
         with self._in_loop("learn") as access:
             start_counters(self, budget.nominal_steps, reset_num_timesteps, tb_log_name)
-            self._session = session = Session(self, search, budget, self._init_callback(callback, progress_bar))
-            with session.running(access):
+            self._session = session = Session(self, access, search, budget, self._init_callback(callback, progress_bar))
+            with session.running():
                 while not session.is_over():  # Pseudocode 1
                     search = session.search  # A callback may have set hyperparameters.
                     state = search.follow(self.search_state, self.policy.lower().parameters)
@@ -321,12 +321,14 @@ class SIGNRL(BaseAlgorithm):
         if self.verbose:
             print(f"The policy fits the controller to {self.imitation_fit:.1%}.")
         if self.imitation_fit < 0.9:
-            warnings.warn(_POOR_FIT.format(self.imitation_fit), stacklevel=2)
+            warn(_POOR_FIT.format(self.imitation_fit))
         return self
 
     def dump_logs(self) -> None:
         """Write SB3's usual figures and the swarm's."""
-        write_logs(self, self._session)
+        if self._session:
+            self._session.clock.record_episodes()
+        write_logs(self, self._session.figures() if self._session else {})
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "search_state", "stop_reason", "_session", "_access"]

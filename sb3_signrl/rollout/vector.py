@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_signrl.checks import warn
 from sb3_signrl.controllers.encoding import row
 from sb3_signrl.loop.layers import is_patched, walk
 from sb3_signrl.rollout.vector_batches import info_of, mapped
@@ -209,9 +209,8 @@ def _check(env: Any) -> None:
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
     if "autoreset_mode" not in env.metadata:
-        warnings.warn(
+        warn(
             f'{type(env.unwrapped).__name__} has no metadata["autoreset_mode"], so it is taken to reset a slot in the '
-            "step after its episode ends, as Gymnasium does by default. Set it to a gymnasium.vector.AutoresetMode.",
-            stacklevel=5,
+            "step after its episode ends, as Gymnasium does by default. Set it to a gymnasium.vector.AutoresetMode."
         )
     return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))

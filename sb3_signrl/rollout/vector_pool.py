@@ -7,13 +7,13 @@ gives the same start. So the number n serves as an episode's seed, and an env re
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
+from sb3_signrl.checks import warn
 from sb3_signrl.rollout.gate import SEEDS
 from sb3_signrl.rollout.vector_batches import mapped, put
 
@@ -49,10 +49,9 @@ class PoolGate:
         _, ranks, counts = np.unique(seeds, return_inverse=True, return_counts=True)
         if counts.max() > self._size and not self._has_warned:  # An env cannot go back to a start.
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"`env` is an EnvPool with num_envs={self._size}, but {counts.max()} controllers are to play from one "
-                f"start. It learns in fewer steps with num_envs={counts.max() + 4} or more, on any number of threads.",
-                stacklevel=2,
+                f"start. It learns in fewer steps with num_envs={counts.max() + 4} or more, on any number of threads."
             )
         return self._n_resets.max() + ranks
 

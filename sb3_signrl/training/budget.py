@@ -2,9 +2,8 @@
 
 import math
 import time
-import warnings
 
-from sb3_signrl.checks import check_number
+from sb3_signrl.checks import check_number, warn
 from signrl_envs.ranges import check_count
 
 DEFAULT_TIMESTEPS = 3_000_000
@@ -40,10 +39,10 @@ class Budget:
         self.began = self._logged_at = time.time()
         self._logged_fraction = -math.inf
 
-    def open(self) -> None:
-        """For a run that ends when it stops improving."""
-        self.is_open = True
-        self.max_steps = self.nominal_steps = MOST_TIMESTEPS
+    def set_open(self, is_open: bool) -> None:
+        """A run with an open budget ends when it stops improving."""
+        self.is_open = is_open
+        self.max_steps = self.nominal_steps = MOST_TIMESTEPS if is_open else DEFAULT_TIMESTEPS
 
     @property
     def deadline(self) -> float | None:
@@ -73,12 +72,11 @@ class Budget:
     def warn_if_short(self, generation_steps: float) -> None:
         affordable = self.max_steps / generation_steps
         if affordable < FEW_GENERATIONS and self.max_generations is None:
-            warnings.warn(
+            warn(
                 f"A generation takes about {generation_steps:,.0f} steps, so the {self.nominal_steps:,} steps "
                 f"to train for buy only about {math.ceil(affordable)} generation(s). "
                 f"Raise `total_timesteps` to {FEW_GENERATIONS * generation_steps:,.0f} or more, "
-                "train on shorter episodes with `horizon`, or lower `n_particles`.",
-                stacklevel=4,
+                "train on shorter episodes with `horizon`, or lower `n_particles`."
             )
 
     def log_is_due(self) -> bool:

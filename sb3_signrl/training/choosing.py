@@ -1,11 +1,11 @@
 """What the `policy` argument stands for on a given env."""
 
-import warnings
 from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_signrl import rollout
+from sb3_signrl.checks import warn
 from sb3_signrl.controllers.tuned import Tuned
 from sb3_signrl.loop import Loop
 from sb3_signrl.loop.parts import Stack
@@ -42,7 +42,4 @@ def need_of_memory(venv: VecEnv) -> str | None:
 
 def warn_if_memory_is_needed(name: str, venv: VecEnv) -> None:
     if reason := need_of_memory(venv):
-        warnings.warn(
-            f'{name} has no memory, and this plant may need one: {reason}. Try "RecurrentPolicy", or PID().',
-            stacklevel=3,
-        )
+        warn(f'{name} has no memory, and this plant may need one: {reason}. Try "RecurrentPolicy", or PID().')

@@ -1,7 +1,9 @@
 """What a user's callback changes during training: the policy's weights, the hyperparameters, or the env."""
 
+import contextlib
 import dataclasses
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 from sb3_signrl.controllers.base import Parameters
@@ -12,7 +14,34 @@ from sb3_signrl.search.settings import Settings
 _hyperparameters = operator.attrgetter(*(field.name for field in dataclasses.fields(Settings)))
 
 
-class Edits:
+class ModelEdits:
+    """:param model: The SIGNRL that learns."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._set_policy: Parameters | None = None
+
+    @contextlib.contextmanager
+    def noting_policy(self) -> Iterator[None]:
+        """Keep a copy of the policy's parameters if they are set, since the champion will be written over them."""
+        before = self._policy().take([0])
+        yield
+        if any(a.tobytes() != b.tobytes() for a, b in zip(self._policy(), before, strict=True)):
+            self._set_policy = self._policy().take([0])
+
+    def restore_policy(self) -> None:
+        if self._set_policy:
+            self._policy().put(0, self._set_policy)
+            self._set_policy = None
+
+    def are_settings_edited(self, settings: Settings) -> bool:
+        return _hyperparameters(self.model) != _hyperparameters(settings)
+
+    def _policy(self) -> Parameters:
+        return self.model.policy.lower().parameters
+
+
+class EnvEdits:
     """:param model: The SIGNRL that learns."""
 
     def __init__(self, model: Any, access: Access) -> None:
@@ -20,22 +49,14 @@ class Edits:
         self.access = access
         self._outline: list[Any] | None = None
 
-    def policy(self, before: Parameters) -> Parameters | None:
-        """A copy of the policy's parameters, if they have been set."""
-        now = self.model.policy.lower().parameters
-        return now.take([0]) if any(a.tobytes() != b.tobytes() for a, b in zip(now, before, strict=True)) else None
-
-    def are_settings_edited(self, settings: Settings) -> bool:
-        return _hyperparameters(self.model) != _hyperparameters(settings)
-
-    def watch_env(self) -> None:
-        """Needed only where the kernel plays in its place."""
+    def watch(self) -> None:
+        """Needed only where the kernel plays in the env's place."""
         if self._outline is None:
             self.access.call_all("post_lookout")
             self._outline = outline(self.access.venv)
 
-    def env(self) -> Sighting:
-        """What has been done to it since the last call."""
+    def report(self) -> Sighting:
+        """What has been done to the env since the last one."""
         if self.model.env is not self.access.venv:
             raise ValueError(
                 "A callback gave the model another `env` during `learn`. "

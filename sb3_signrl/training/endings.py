@@ -1,10 +1,10 @@
 """Notices a reward under which it pays to end an episode early, as by crashing."""
 
 import math
-import warnings
 
 import numpy as np
 
+from sb3_signrl.checks import warn
 from sb3_signrl.rollout.base import Episodes
 
 AT_ONCE = 0.05  # An episode this short, beside the longest, has hardly begun.
@@ -26,7 +26,7 @@ class Endings:
         if own is not None:
             self.latest = episodes, own
 
-    def warn_if_early(self, stacklevel: int) -> None:
+    def warn_if_early(self) -> None:
         """Reaching a goal also ends an episode early. But that takes a while, and is not fined."""
         if self.latest is None or not self.longest_total < 0:
             return
@@ -41,10 +41,9 @@ class Endings:
             pays = episodes.totals[k] > self.longest_total
             dodged.append(is_crash and pays and share < 0.5 and not info.get("is_success"))
         if np.mean(dodged) > 0.5:
-            warnings.warn(
+            warn(
                 f"The policy wins by ending its episodes early: it scores {episodes.totals[own].mean():.4g} in "
                 f"{episodes.lengths[own].mean():.0f} step(s), and the longest episodes score {self.longest_total:.4g} "
                 f"in {self.longest:.0f}. Unless that ending is the goal, make its penalty larger than the cost of a "
-                "whole episode, or add a bonus to each step.",
-                stacklevel=stacklevel,
+                "whole episode, or add a bonus to each step."
             )

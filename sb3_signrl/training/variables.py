@@ -59,7 +59,9 @@ class _Original:
 
 
 def show_originals(normalizer: Any, steps: Steps) -> None:
-    """Let `get_original_obs` and `get_original_reward` give those of the current step."""
+    """Let any VecNormalize's `get_original_obs` and `get_original_reward` give those of the current step."""
+    if normalizer is None:
+        return
     shape = (steps.n_slots, *normalizer.observation_space.shape)
     normalizer.old_obs = _Original(steps, "original_obs", shape)
     normalizer.old_reward = _Original(steps, "rewards", shape[:1])
@@ -68,5 +70,5 @@ def show_originals(normalizer: Any, steps: Steps) -> None:
 def keep_originals(normalizer: Any) -> None:
     """Leave arrays in place of the stand-ins."""
     for name in ("old_obs", "old_reward"):
-        if isinstance(value := vars(normalizer).get(name), _Original):
+        if isinstance(value := getattr(normalizer, name, None), _Original):
             setattr(normalizer, name, value.copy())
