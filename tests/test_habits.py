@@ -166,7 +166,7 @@ def test_monitors_in_workers_get_every_episode():
     with contextlib.closing(venv):
         model = SIGNRL("MlpPolicy", venv, seed=0).learn(20_000)
         assert model.backend_used == "compiled" and min(venv.get_attr("total_steps")) > 9000
-        assert load_results(".")["l"].sum() == model.num_timesteps
+        assert load_results(".")["l"].sum() == model.search_state.steps
 
 
 class Calling(sb3.BaseCallback):

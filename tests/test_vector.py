@@ -174,9 +174,28 @@ def test_plants_in_a_vector_env_use_the_kernel():
     assert (model.backend_used, model.loop.kwargs) == ("compiled", {"length": 0.7})
 
 
-def test_vector_wrappers_on_plants_are_not_skipped():
+def test_a_vector_wrapper_that_learns_sees_the_steps_of_plants():
     env = vector.NormalizeObservation(gym.make_vec("ContinuousCartPole-v0", 2))
     assert trained(env).search_state.steps <= env.obs_rms.count
+
+
+def test_plants_stay_compiled_under_known_vector_wrappers():
+    results = []
+    for backend in ("compiled", "stepped"):
+        env = vector.RescaleAction(gym.make_vec("ContinuousCartPole-v0", 3, max_episode_steps=30), 0.0, 1.0)
+        env = vector.RecordEpisodeStatistics(env, buffer_length=1000)
+        SIGNRL("MlpPolicy", env, seed=0, backend=backend).learn(max_generations=2)
+        results.append([env.episode_count, *sorted(env.length_queue), *sorted(env.return_queue)])
+    np.testing.assert_allclose(*results, rtol=1e-3)
+
+
+def test_a_subclass_of_the_adapter_sees_the_steps_of_plants():
+    class Paying(GymVecEnv):
+        def step_wait(self):
+            observations, rewards, dones, infos = super().step_wait()
+            return observations, rewards + 1, dones, infos
+
+    assert trained(Paying(gym.make_vec("ContinuousCartPole-v0", 2))).backend_used == "stepped"
 
 
 def test_an_error_in_a_worker_spares_the_others():

@@ -27,16 +27,17 @@ _TRIAL_STEPS = 200
 
 @dataclasses.dataclass
 class Access:
-    """
-    :param workers: None for a kind of VecEnv whose envs cannot be reached.
-    :param has_whole_episodes: Whether the envs can be played directly, with no step of the VecEnv left out.
-    """
+    """:param workers: None for a kind of VecEnv whose envs cannot be reached."""
 
     venv: VecEnv
     workers: Workers | None
-    has_whole_episodes: bool
     watches: list[Watch]
     _inside: Loop = dataclasses.field(default_factory=Loop)
+
+    @property
+    def has_whole_episodes(self) -> bool:
+        """Whether the envs can be played directly, with no step of the VecEnv left out."""
+        return self.workers is not None and not any(walk(self.venv)) and self._altered_holder() is None
 
     @property
     def vector(self) -> GymVecEnv | None:
@@ -71,10 +72,10 @@ class Access:
 
     def _altered_holder(self) -> Any:
         """What holds the separate envs, if it may do more than step them."""
-        if self.vector:
-            base = self.vector.vector_env.unwrapped
-            return base if is_altered(base) else None
-        return self.venv.unwrapped if self.workers and not _is_stock(self.venv.unwrapped) else None
+        base = self.venv.unwrapped
+        if self.vector and is_altered(self.vector.vector_env.unwrapped):
+            return self.vector.vector_env.unwrapped
+        return base if self.workers and not _is_stock(base) else None
 
     @contextlib.contextmanager
     def statistics_held(self) -> Iterator[None]:
@@ -101,8 +102,7 @@ def open_access(venv: VecEnv) -> Iterator[Access]:
         if workers:
             stack.callback(workers.close)
             workers.call_all("open")
-        direct = workers is not None and venv is base and _is_stock(base)
-        yield Access(venv, workers, direct, stack.enter_context(watching(venv)))
+        yield Access(venv, workers, stack.enter_context(watching(venv)))
 
 
 def describe(venv: VecEnv, trial: bool = False) -> Loop:
@@ -156,11 +156,8 @@ def _describe_native(vector: GymVecEnv) -> Loop:
 
 def _is_stock(base: VecEnv) -> bool:
     """Whether it steps its envs and does nothing more."""
-    if isinstance(base, GymVecEnv):
-        is_bare = base.vector_env is base.vector_env.unwrapped
-        return is_bare and type(base) is GymVecEnv and not is_patched(base) and not is_altered(base.vector_env)
     for kind in type(base).__mro__:
-        if kind in (DummyVecEnv, SubprocVecEnv) or "connect_workers" in vars(kind):
+        if kind in (DummyVecEnv, SubprocVecEnv, GymVecEnv) or "connect_workers" in vars(kind):
             return not is_patched(base)
         if {"step", "step_async", "step_wait", "reset"} & vars(kind).keys():
             break

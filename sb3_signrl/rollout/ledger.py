@@ -7,14 +7,15 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.wrappers import RecordEpisodeStatistics
+from gymnasium.wrappers import RecordEpisodeStatistics, vector
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_signrl.loop.layers import Layer, Role, walk
 from sb3_signrl.rollout.base import Episodes, dealing_order
 
-RECORDERS = (Monitor, RecordEpisodeStatistics, VecMonitor)
+_STATISTICS = (RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
+_RECORDERS = (Monitor, VecMonitor, *_STATISTICS)
 _PATIENCE = 0.1  # Seconds. Writing a file, or to a worker, can take longer than a generation.
 
 type Entry = tuple[float, int, float, float, float]
@@ -87,7 +88,7 @@ class Recorder(NamedTuple):
                 wrapper.total_steps += length
             if survived and length < time_limit:
                 continue
-            if kind is RecordEpisodeStatistics:
+            if kind in _STATISTICS:
                 wrapper.return_queue.append(total)
                 wrapper.length_queue.append(length)
                 wrapper.time_queue.append(round(seconds, 6))
@@ -107,7 +108,7 @@ class Recorder(NamedTuple):
 
 
 def is_recorder(layer: Layer) -> bool:
-    return type(layer.wrapper) in RECORDERS and layer.role is not Role.PART
+    return type(layer.wrapper) in _RECORDERS and layer.role is not Role.PART
 
 
 def recorders_of(env: Any) -> list[Recorder]:

@@ -15,6 +15,8 @@ from signrl_envs import Plant, PlantEnv
 from signrl_envs.compiling.compiler import fingerprint
 from signrl_envs.schedule import tabulate
 
+_NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+
 
 class Unsuitable(Exception):
     """A back end cannot serve this env. The message says why."""
@@ -100,7 +102,7 @@ def _under(scene: Scene, layers: list[Layer]) -> Scene:
             parts.append(layer.part())
             if unstaged(parts):
                 raise Unsuitable(f"it is wrapped in {layer.name}")
-            if type(wrapper) is gym.wrappers.NormalizeObservation and wrapper.update_running_mean:
+            if isinstance(wrapper, _NORMALIZERS) and wrapper.update_running_mean:
                 raise Unsuitable(f"its {layer.name} learns from every step, unlike a VecNormalize")
         elif layer.role is not Role.COUNTER and type(wrapper) is not VecNormalize:  # Rewards pass that unscaled.
             raise Unsuitable(f"it is wrapped in {layer.name}")
@@ -112,5 +114,7 @@ def _check_recorder(wrapper: Any) -> None:
     name = type(wrapper).__name__
     if own.get("info_keywords") or own.get("reset_keywords"):
         raise Unsuitable(f"its {name} records keywords")
+    if own.get("_stats_key", "episode") != "episode":
+        raise Unsuitable(f"its {name} has a `stats_key` of its own")
     if own.get("results_writer") and type(wrapper.results_writer) is not ResultsWriter:
         raise Unsuitable(f"its {name} has a writer of its own")
