@@ -167,6 +167,9 @@ def test_monitors_in_workers_get_every_episode():
         model = SIGNRL("MlpPolicy", venv, seed=0).learn(20_000)
         assert model.backend_used == "compiled" and min(venv.get_attr("total_steps")) > 9000
         assert load_results(".")["l"].sum() == model.search_state.steps
+        with pytest.warns(UserWarning, match="state of an env in another process"):
+            model.learn(None, Calling(lambda callback: callback.training_env.get_attr("state")), max_generations=2)
+        assert model.backend_used == "stepped"
 
 
 class Calling(sb3.BaseCallback):
@@ -326,7 +329,14 @@ def favour(callback):
     callback.training_env.env_method("set_wrapper_attr", "length", 0.7, indices=[0])
 
 
-@pytest.mark.parametrize(("edit", "reason"), [(kick, "env's state"), (vary, "`length` more"), (favour, "slots differ")])
+def shape(callback):
+    callback.locals["rewards"] += 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [(kick, "sets the env's state"), (vary, "`length` more"), (favour, "slots differ"), (shape, "edits `rewards`")],
+)
 def test_a_callback_that_needs_real_steps_gets_them(edit, reason):
     model = SIGNRL("MlpPolicy", make_vec_env(cartpole, 2), seed=0)
     with pytest.warns(UserWarning, match=reason) as caught:
@@ -335,6 +345,47 @@ def test_a_callback_that_needs_real_steps_gets_them(edit, reason):
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(ValueError, match=reason):
         SIGNRL("MlpPolicy", make_vec_env(cartpole, 2), backend="compiled").learn(1000, Calling(edit))
+
+
+def test_rewards_that_a_callback_edits_are_scored():
+    model = SIGNRL("MlpPolicy", cartpole(), seed=0, backend="stepped")
+    model.learn(None, Calling(lambda callback: callback.locals["rewards"].fill(0)), max_generations=4)
+    assert model.learning_curve[-1][1] == 0
+
+
+@pytest.mark.filterwarnings("error:SIGNRL goes on")
+def test_a_callback_reads_and_draws_the_state_of_each_step():
+    def look(callback):
+        env = callback.training_env
+        picture = env.render() if callback.n_calls == 3 else None
+        return np.array(env.get_attr("state")), callback.locals["dones"], picture
+
+    def make():
+        return DisturbanceWrapper(cartpole(length=Uniform(0.3, 1), render_mode="rgb_array"), Noise(2.0))
+
+    runs = []
+    for backend in ("auto", "stepped"):
+        SIGNRL("MlpPolicy", vec(make, 2), seed=0, backend=backend).learn(None, seen := Calling(look), max_generations=1)
+        runs.append(seen.seen)
+    for (found, dones, picture), (expected, _, expected_picture) in zip(*runs, strict=True):
+        np.testing.assert_allclose(found[~dones], expected[~dones], atol=1e-3)
+        np.testing.assert_array_equal(picture, expected_picture)
+
+
+@pytest.mark.filterwarnings("error:SIGNRL goes on")
+def test_a_callback_may_play_episodes_of_its_own_on_the_env():
+    def play(callback):
+        if callback.n_calls % 100 == 0:
+            env = callback.training_env.envs[0].unwrapped
+            before = env.state.copy()
+            env.reset(options={"state": [0.5]})
+            env.step([0.5])
+            assert env.state == pytest.approx([0.5]) != before
+
+    model = SIGNRL("MlpPolicy", LAG.make(), seed=0).learn(None, Calling(play), max_generations=2)
+    np.testing.assert_array_equal(
+        weights(model), weights(SIGNRL("MlpPolicy", LAG.make(), seed=0).learn(max_generations=2))
+    )
 
 
 @pytest.mark.parametrize("backend", ["compiled", "stepped"])

@@ -55,7 +55,8 @@ def _float_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     high = space.high.astype(float).ravel()
     if not (np.abs([low, high]) < 1e30).all():  # Many envs spell "unbounded" as the largest float32.
         raise ValueError(
-            f"`env` has unbounded actions, {space}. SIGNRL scales its output to the bounds, so give finite ones."
+            f"`env` has unbounded actions, {space}. SIGNRL scales its output to the bounds, so give finite ones. "
+            "Leave out any ClipAction wrapper, which hides them."
         )
     # Python compares a float with an integer exactly, and NumPy does not.
     too_low = low.astype(object) < space.low.astype(object).ravel()

@@ -29,7 +29,7 @@ from sb3_signrl.rollout import scene
 from sb3_signrl.rollout.base import Episodes, Jobs, Rules, Stop, logged_part
 from sb3_signrl.rollout.gate import gated
 from sb3_signrl.rollout.ledger import Entry, recorders_of
-from sb3_signrl.rollout.lookout import Lookout, Sighting
+from sb3_signrl.rollout.lookout import Feed, Lookout, Sighting
 from sb3_signrl.rollout.queue import Queue
 from sb3_signrl.rollout.shell import Shell
 from signrl_envs import Plant, PlantEnv
@@ -74,9 +74,9 @@ class Host:
         for recorder in self._recorders:
             recorder.record(entries)
 
-    def post_lookout(self) -> None:
+    def post_lookout(self, feed: Feed | None, slot: int) -> None:
         """Until `close`."""
-        self._lookout = self._undo.enter_context(Lookout(self.env).posted()) if self.plant() else None
+        self._lookout = self._undo.enter_context(Lookout(self.env, feed, slot).posted()) if self.plant() else None
 
     def look_out(self) -> Sighting:
         return self._lookout.report() if self._lookout else Sighting()

@@ -1,4 +1,8 @@
-"""Notices what a callback does to a plant's env while the kernel plays in its place."""
+"""
+Stands by a plant's env while the kernel plays in its place.
+
+It shows a callback the state of the kernel's step, and notices what the callback changes.
+"""
 
 import contextlib
 from collections import Counter
@@ -7,9 +11,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from sb3_signrl.loop.layers import Role, walk
 from signrl_envs.compiling.compiler import is_built_in
 from signrl_envs.simulation.probing import Watcher
+
+SHOWN = ("state", "params", "applied", "felt")
+"""The signals of a simulation that its env gives out or draws."""
 
 
 class Sighting(NamedTuple):
@@ -19,17 +28,75 @@ class Sighting(NamedTuple):
     need: str | None = None
 
 
+class Feed:
+    """Gives the lookouts of this process the `Steps` that the callback is walking through, if any."""
+
+    steps: Any = None
+
+    @property
+    def moment(self) -> Any:
+        return self.steps and (self.steps, self.steps.tick)
+
+
 class _Lanes(SimpleNamespace):
-    """Notes the first use of these two. `reset` sets the seed, and the state is then that of a real episode."""
+    """
+    A simulation's lanes. Those that are shown take the kernel's values when they are first used in a tick.
 
-    first_use: str | None = None
+    :param feed: None in another process, which cannot know the tick.
+    """
 
-    def _use(self, name: str) -> Any:
-        self.first_use = self.first_use or name
-        return vars(self)[name]
+    def __init__(self, lanes: SimpleNamespace, feed: Feed | None, slot: int) -> None:
+        super().__init__(**vars(lanes))
+        self._real = lanes
+        self._feed = feed
+        self._slot = slot
+        self._forget()
 
-    seed = property(lambda self: self._use("seed"))
-    state = property(lambda self: self._use("state"))
+    def need(self) -> str | None:
+        """Since the last call."""
+        self._check_state()
+        need = self._need
+        self._forget()
+        return need
+
+    def _forget(self) -> None:
+        self._need: str | None = None
+        self._given_state: np.ndarray | None = None
+        self._shown_at: dict[str, Any] = {}
+
+    def _is_current(self, name: str) -> bool:
+        moment = self._feed and self._feed.moment
+        was_current = name in self._shown_at and self._shown_at[name] == moment
+        self._shown_at[name] = moment
+        return was_current
+
+    def _show(self, name: str) -> np.ndarray:
+        field = getattr(self._real, name)
+        if self._is_current(name):
+            return field
+        self._check_state()
+        if self._feed and self._feed.steps:
+            field[:, 0] = self._feed.steps.read(name)[self._slot]
+        if name == "state":
+            self._given_state = field[:, 0].copy()
+            if not self._feed:
+                self._need = "uses the state of an env in another process"
+        return field
+
+    def _check_state(self) -> None:
+        if self._given_state is not None and self._given_state.tobytes() != self._real.state[:, 0].tobytes():
+            self._need = "sets the env's state"
+
+    @property
+    def seed(self) -> np.ndarray:
+        """`reset` sets this. For the rest of the tick, the env then plays a real episode."""
+        if not self._is_current("seed"):
+            self._check_state()
+            self._shown_at |= dict.fromkeys(SHOWN, self._shown_at["seed"])
+        self._given_state = None
+        return self._real.seed
+
+    state, params, applied, felt = (property(lambda self, name=name: self._show(name)) for name in SHOWN)  # type: ignore[misc]
 
 
 class _Edits(dict[str, Any]):
@@ -48,11 +115,11 @@ class _Edits(dict[str, Any]):
 
 
 class Lookout:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, feed: Feed | None, slot: int) -> None:
         self.env = env
         self.base = base = env.unwrapped
         self._watcher = None if is_built_in(base.plant) else Watcher(base.plant)
-        self._lanes = _Lanes(**vars(base.simulation.lanes))
+        self._lanes = _Lanes(base.simulation.lanes, feed, slot)
         self._edits = _Edits(base.edits)
         self._outline = self._outline_now()
 
@@ -67,13 +134,10 @@ class Lookout:
 
     def report(self) -> Sighting:
         """What has happened since the last one."""
-        need = None
-        if self._lanes.first_use == "state":
-            need = "reads, draws or sets the env's state"
+        need = self._lanes.need()
         for name, count in self._edits.counts.items():
             if count > 1:
                 need = f"changes `{name}` more than once in a generation"
-        self._lanes.first_use = None
         self._edits.counts.clear()
         earlier, self._outline = self._outline, self._outline_now()
         is_edited = self._watcher is not None and self._watcher.has_changed()

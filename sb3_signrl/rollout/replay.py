@@ -13,12 +13,12 @@ import numpy as np
 
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Parameters
-from sb3_signrl.rollout import kernel
 from sb3_signrl.rollout.base import Episodes, Jobs, dealing_order
+from sb3_signrl.rollout.lookout import SHOWN
 from sb3_signrl.rollout.wrapped import WrappedBackend
-from signrl_envs.simulation.simulator import Simulation
 
 _WINDOW = 2**15  # Steps replayed at a time, which bounds the memory.
+_EDITABLE = ("new_obs", "rewards")  # Under real steps, an edit of these changes the episode.
 
 
 class _Signals(NamedTuple):
@@ -26,6 +26,7 @@ class _Signals(NamedTuple):
 
     rewards: np.ndarray  # Of the step before.
     unnormalized: np.ndarray
+    extra: np.ndarray
     observations: np.ndarray
     actions: np.ndarray
     disturbances: np.ndarray
@@ -33,14 +34,16 @@ class _Signals(NamedTuple):
 
 
 class _Player(WrappedBackend):
-    def _block(self, simulation: Simulation) -> kernel.Block:
-        block = super()._block(simulation)
-        return block._replace(traced=(block.reward, block.tallied, block.reward[:0]))
+    def signals(self, parameters: Parameters, jobs: Jobs, longest: int, extra: str) -> _Signals:
+        """
+        Each as [episode][step][entry].
 
-    def signals(self, parameters: Parameters, jobs: Jobs, longest: int) -> _Signals:
-        """Each as [episode][step][entry]."""
+        :param extra: The name of one of the simulation's own.
+        """
         block = self._blocks[0]
-        fields = (*block.traced[:2], block.frame.observation, block.frame.action, block.disturbance)
+        traced = (block.reward, block.tallied, getattr(self._simulations[0].lanes, extra))
+        self._blocks[0] = block._replace(traced=traced)
+        fields = (*traced, block.frame.observation, block.frame.action, block.disturbance)
         ends = np.cumsum([*map(len, fields)])
         trace = np.zeros((ends[-1] + 1, longest + 1, len(jobs.seeds)))
         self.run(parameters, jobs, trace)
@@ -101,6 +104,7 @@ class Steps:
         self._columns: dict[str, np.ndarray] = {}  # Those of the window that have been read.
         self._infos: list[dict[str, Any]] = []
         self._infos_tick = -1
+        self._edited: str | None = None
 
     def end_episodes(self) -> list[dict[str, Any]]:
         """Record those that end in this tick. Returns what a Monitor says of each."""
@@ -127,10 +131,17 @@ class Steps:
         try:
             return self._columns[name][tick - self._first]
         except LookupError:
-            column = getattr(self._current_window(), name)()
-            column.flags.writeable = False  # The episode is over, so an edit could change nothing.
+            column = self._current_window().column(name)
             self._columns[name] = column
             return column[tick - self._first]
+
+    def edited(self) -> str | None:
+        """The name of any column that was written to. The episodes were over by then."""
+        for name in _EDITABLE:
+            if self._window and name in self._columns:
+                is_intact = self._columns[name].tobytes() == self._window.column(name).tobytes()
+                self._edited = self._edited if is_intact else name
+        return self._edited
 
     def _fill_infos(self) -> None:
         if self._is_disturbed:
@@ -141,6 +152,7 @@ class Steps:
 
     def _current_window(self) -> _Window:
         if self._window is None or self.tick not in self._window.ticks:
+            self.edited()
             n_ticks = max(_WINDOW // self.n_slots, 4 * int(self.lengths.max()))
             self._window = _Window(self, range(self.tick, min(self.tick + n_ticks, self.n_ticks)))
             self._first = self.tick
@@ -178,9 +190,18 @@ class _Window:
 
     @functools.cached_property
     def signals(self) -> _Signals:
+        return self._play("state")
+
+    def _play(self, extra: str) -> _Signals:
         player = self.replayer.player
         player.line[:] = self.line
-        return player.signals(self.parameters, self.jobs, int(self.lengths.max()))
+        return player.signals(self.parameters, self.jobs, int(self.lengths.max()), extra)
+
+    def column(self, name: str) -> np.ndarray:
+        """One of those below, or a signal of the simulation."""
+        if name in SHOWN:
+            return (self.signals if name == "state" else self._play(name)).extra[self.seeing]
+        return getattr(self, name)()
 
     def dones(self) -> np.ndarray:
         return self.is_last & self.is_playing

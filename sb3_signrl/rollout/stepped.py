@@ -111,8 +111,6 @@ class SteppedBackend(Backend):
         """As `GymVecEnv.advance`, but through SB3's wrappers and past the callback."""
         with self._normalizer_held():
             observations, rewards, dones, infos = self.venv.step(actions)
-        # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
-        scored = rewards.astype(rewards.dtype if self.access.vector else np.float32)
         if self.on_step:
             self.on_step(
                 {
@@ -124,6 +122,8 @@ class SteppedBackend(Backend):
                     "infos": infos,
                 }
             )
+        # DummyVecEnv rounds rewards to float32 and SubprocVecEnv does not. Rounding both makes them agree.
+        scored = rewards.astype(rewards.dtype if self.access.vector else np.float32)
         return observations, scored, {slot: infos[slot] for slot in np.logical_and(dones, wanted).nonzero()[0].tolist()}
 
     def _normalizer_held(self) -> contextlib.AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.rollout import Access
-from sb3_signrl.rollout.lookout import Sighting, outline
+from sb3_signrl.rollout.lookout import Feed, Sighting, outline
 from sb3_signrl.search.settings import Settings
 
 _hyperparameters = operator.attrgetter(*(field.name for field in dataclasses.fields(Settings)))
@@ -47,13 +47,20 @@ class EnvEdits:
     def __init__(self, model: Any, access: Access) -> None:
         self.model = model
         self.access = access
+        self.feed = Feed()
         self._outline: list[Any] | None = None
 
     def watch(self) -> None:
         """Needed only where the kernel plays in the env's place."""
-        if self._outline is None:
-            self.access.call_all("post_lookout")
-            self._outline = outline(self.access.venv)
+        workers = self.access.workers
+        if self._outline is not None or not workers:
+            return
+        with self.access.statistics_held():
+            self.access.venv.reset()  # Gymnasium refuses to draw an env that was never reset.
+        for slot in range(workers.size):
+            workers.send([slot], "post_lookout", None if workers.concurrent else self.feed, slot)
+            workers.receive()
+        self._outline = outline(self.access.venv)
 
     def report(self) -> Sighting:
         """What has been done to the env since the last one."""
@@ -66,4 +73,6 @@ class EnvEdits:
             return Sighting()
         earlier, self._outline = self._outline, outline(self.access.venv)
         changes, needs = zip(*self.access.call_all("look_out"), strict=True)
+        if self.feed.steps and (name := self.feed.steps.edited()):
+            needs += (f"edits `{name}`",)
         return Sighting(any(changes) or earlier != self._outline, next(filter(None, needs), None))

@@ -68,6 +68,8 @@ class Runner:
     def close(self) -> None:
         self._opened.close()
         self._replayer = self._specs = None
+        if self._edits:
+            self._edits.feed.steps = None
 
     def run(self, search: Search, trial: Trial) -> Episodes:
         self._follow_edits(search)
@@ -75,9 +77,9 @@ class Runner:
 
     def steps(self, trial: Trial, episodes: Episodes) -> Steps | None:
         """For a callback, if the kernel played these episodes."""
-        if not self._replayer:
+        if not (self._replayer and self._edits):
             return None
-        steps = Steps(self._replayer, trial.parameters, trial.jobs, episodes)
+        self._edits.feed.steps = steps = Steps(self._replayer, trial.parameters, trial.jobs, episodes)
         show_originals(self.model.get_vec_normalize_env(), steps)
         return steps
 
