@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, create_mlp
 from torch import nn
 
@@ -19,6 +20,8 @@ from sb3_signrl.controllers.recurrent import FilteredLayers, Recurrent, usual_n_
 from sb3_signrl.controllers.torch_network import Body, TorchNetwork
 from sb3_signrl.controllers.user_law import UserLaw
 from signrl_envs.ranges import check_count
+
+_SMALLEST_IMAGE = 36  # Pixels a side, for SB3's NatureCNN.
 
 
 class MlpPolicy(ControllerPolicy):
@@ -45,7 +48,8 @@ class MlpPolicy(ControllerPolicy):
         features_extractor_kwargs: dict[str, Any] | None = None,
         normalize_images: bool = True,
     ) -> None:
-        extractor = features_extractor_class or self.default_extractor
+        default = FlattenExtractor if _has_small_image(observation_space) else self.default_extractor
+        extractor = features_extractor_class or default
         super().__init__(
             observation_space,
             action_space,
@@ -141,7 +145,7 @@ class LinearPolicy(MlpPolicy):
 
 
 class MultiInputPolicy(MlpPolicy):
-    """`MlpPolicy` for Dict observations."""
+    """`MlpPolicy` for Dict observations. Images pass through SB3's CNN, unless one is too small for it."""
 
     default_extractor = CombinedExtractor
 
@@ -228,6 +232,11 @@ class LawPolicy(FlatPolicy):
     def make_controller(self) -> UserLaw:
         s = self.settings
         return UserLaw.of(self.observation_space, self.action_space, s["law"], s["params"], s["n_memory"], s["dt"])
+
+
+def _has_small_image(space: spaces.Space) -> bool:
+    parts = space.values() if isinstance(space, spaces.Dict) else ()
+    return any(is_image_space(part) and min(part.shape[1:]) < _SMALLEST_IMAGE for part in parts)  # type: ignore[index]
 
 
 def _hidden_sizes(net_arch: Any, default: tuple[int, ...]) -> list[int]:

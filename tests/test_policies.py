@@ -91,9 +91,13 @@ def test_a_huge_network_is_refused_when_its_sizes_are_numpy_integers(features_di
 
 
 def test_images_alone_and_in_a_dict():
+    def in_a_dict(env):
+        return gym.wrappers.TransformObservation(env, lambda x: {"x": x}, spaces.Dict(x=env.observation_space))
+
     for policy, env in (
         ("MlpPolicy", FakeImageEnv(screen_height=8, screen_width=8)),
         ("MultiInputPolicy", SimpleMultiObsEnv()),
+        ("MultiInputPolicy", in_a_dict(FakeImageEnv(screen_height=8, screen_width=8))),
     ):
         model = SIGNRL(policy, env, n_particles=2, horizon=3).learn(max_generations=1)
         assert env.action_space.contains(model.predict(env.reset()[0])[0])
