@@ -40,7 +40,8 @@ def cart_pole(rounds=2):
         "one env": (lambda: gym.make("CartPole-v1"), {}),
         "32 slots": (lambda: gym.make_vec("CartPole-v1", 32), {}),
         "128 slots": (lambda: gym.make_vec("CartPole-v1", 128), {}),
-        "256 slots, 9 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 256), {"n_eval_episodes": 9}),
+        "128 slots, 4 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 128), {"n_eval_episodes": 4}),
+        "256 slots, 8 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 256), {"n_eval_episodes": 8}),
     }
     scores = {name: [] for name in setups}
 

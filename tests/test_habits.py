@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import math
 import pickle
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -225,7 +227,8 @@ def test_a_callback_reads_what_real_steps_would_give(make, monkeypatch):
 
 
 @pytest.mark.parametrize("n_envs", [3, 40])
-def test_each_slot_plays_whole_episodes(n_envs):
+def test_each_slot_plays_whole_episodes(n_envs, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_TRACED", 1)
     model = SIGNRL("MlpPolicy", make_vec_env(cartpole, n_envs), seed=0)
     model.learn(callback=(callback := Calling(snapshot)), max_generations=3)
     totals = np.zeros(n_envs)
@@ -268,6 +271,14 @@ def test_a_callback_finds_each_episode_in_the_monitor_as_it_ends_and_stopping_le
         return counts, load_results(backend)["l"].tolist()
 
     assert train("compiled") == train("stepped")
+
+
+def test_the_time_limit_cuts_a_generation_that_a_callback_holds_up(monkeypatch):
+    def hold_up(callback):
+        monkeypatch.setattr("sb3_signrl.rollout.base.time", SimpleNamespace(time=lambda: math.inf))
+
+    model = SIGNRL("MlpPolicy", cartpole(), seed=0).learn(None, Calling(hold_up), max_seconds=100)
+    assert model.num_timesteps < 25 and model.generation == 0
 
 
 def test_a_callback_that_passes_its_variables_on_gets_them():

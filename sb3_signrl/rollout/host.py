@@ -40,6 +40,7 @@ class Host:
         self.env = env
         self._watches: list[Watch] = []
         self._lookout: Lookout | None = None
+        self._recorders = recorders_of(env)
         self._undo = contextlib.ExitStack()
         self._undo_gate = contextlib.ExitStack()
 

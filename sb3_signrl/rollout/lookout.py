@@ -29,9 +29,11 @@ class Sighting(NamedTuple):
 
 
 class Feed:
-    """Gives the lookouts of this process the `Steps` that the callback is walking through, if any."""
+    """What the lookouts of this process share."""
 
-    steps: Any = None
+    def __init__(self) -> None:
+        self.steps: Any = None  # The `Steps` that the callback is walking through.
+        self.watched: list[Any] = []  # Plants' functions. Those that several slots share need only one watcher.
 
     @property
     def moment(self) -> Any:
@@ -118,7 +120,11 @@ class Lookout:
     def __init__(self, env: Any, feed: Feed | None, slot: int) -> None:
         self.env = env
         self.base = base = env.unwrapped
-        self._watcher = None if is_built_in(base.plant) else Watcher(base.plant)
+        watched = feed.watched if feed else []
+        self._watcher = None
+        if not is_built_in(base.plant) and base.plant.functions not in watched:
+            self._watcher = Watcher(base.plant)
+            watched.append(base.plant.functions)
         self._lanes = _Lanes(base.simulation.lanes, feed, slot)
         self._edits = _Edits(base.edits)
         self._outline = self._outline_now()

@@ -17,7 +17,8 @@ from sb3_signrl.rollout.base import Episodes, Jobs, dealing_order
 from sb3_signrl.rollout.lookout import SHOWN
 from sb3_signrl.rollout.wrapped import WrappedBackend
 
-_WINDOW = 2**15  # Steps replayed at a time, which bounds the memory.
+_WINDOW = 2**15  # Steps replayed at a time.
+_MOST_TRACED = 2**19  # A trace gives each episode the room of its longest. This bounds that room.
 _EDITABLE = ("new_obs", "rewards")  # Under real steps, an edit of these changes the episode.
 
 
@@ -108,6 +109,7 @@ class Steps:
 
     def end_episodes(self) -> list[dict[str, Any]]:
         """Record those that end in this tick. Returns what a Monitor says of each."""
+        self.replayer.backend.rules.check_time()  # A slow callback may take far longer than the kernel did.
         summaries = []
         for job in self.endings.get(self.tick, ()):
             total, length, *_ = entry = self._entries[job]
@@ -153,11 +155,20 @@ class Steps:
     def _current_window(self) -> _Window:
         if self._window is None or self.tick not in self._window.ticks:
             self.edited()
-            n_ticks = max(_WINDOW // self.n_slots, 4 * int(self.lengths.max()))
-            self._window = _Window(self, range(self.tick, min(self.tick + n_ticks, self.n_ticks)))
+            self._window = self._next_window()
             self._first = self.tick
             self._columns = {}
         return self._window
+
+    def _next_window(self) -> _Window:
+        longest = int(self.lengths.max())
+        room = max(_MOST_TRACED, 8 * self.n_slots * longest)
+        n_ticks = min(max(_WINDOW // self.n_slots, 4 * longest), self.n_ticks - self.tick)
+        while True:
+            window = _Window(self, range(self.tick, self.tick + n_ticks))
+            if len(window.lengths) * window.lengths.max() <= room:
+                return window
+            n_ticks //= 2
 
 
 class _Window:
@@ -178,11 +189,10 @@ class _Window:
         ages = times[:, None] - steps.starts[jobs]
         lengths = steps.lengths[jobs]
 
-        self.first_job = int(jobs.min())
-        played = slice(self.first_job, jobs.max() + 1)
-        self.jobs = steps.jobs.take(played)
-        self.lengths = steps.lengths[played]
-        rows = jobs - self.first_job
+        self.played = np.flatnonzero(np.bincount(jobs.ravel()))
+        self.jobs = steps.jobs.take(self.played)
+        self.lengths = steps.lengths[self.played]
+        rows = self.played.searchsorted(jobs)
         self.is_playing = (ages < lengths)[:-1] & (np.arange(steps.n_slots) < len(steps.starts))
         self.is_last = (ages == lengths - 1)[:-1]
         self.acting = rows[:-1], np.minimum(ages, lengths - 1)[:-1]
@@ -226,9 +236,10 @@ class _Window:
 
     def last_info(self, job: int) -> dict[str, Any]:
         signals = self.signals
-        last = job - self.first_job, self.lengths[job - self.first_job]
+        row = self.played.searchsorted(job)
+        last = row, self.lengths[row]
         observation = _shaped(signals.observations[last], self.controller.observation_space).astype(np.float32)
-        is_alive, has_failed = signals.outcomes[last[0], :2, 0]
+        is_alive, has_failed = signals.outcomes[row, :2, 0]
         info = {"TimeLimit.truncated": bool(is_alive), "terminal_observation": observation}
         return info | {"failed": True} if has_failed else info
 
