@@ -120,14 +120,18 @@ def _rounding(function: Function) -> Function:
 
 
 def _keeping_nan(choose: Function) -> Function:
-    """`max` or `min`, but NaN if any value is: a plain max(0.0, nan) would hide a divergence."""
+    """`max` or `min`, but NaN if any value is: a plain max(0.0, nan) would hide a divergence. A float if any is."""
 
     def apply(*values: Any, **options: Any) -> Any:
         candidates = tuple(values[0]) if len(values) == 1 else values
+        has_float = False
         for value in candidates:
-            if isinstance(value, float) and value != value:
-                return value
-        return choose(candidates, **options)
+            if isinstance(value, float):
+                has_float = True
+                if value != value:
+                    return value
+        chosen = choose(candidates, **options)
+        return as_float(chosen) if has_float and isinstance(chosen, int) else chosen
 
     return apply
 

@@ -21,6 +21,7 @@ from signrl_envs.compiling.freeze import Snapshot
 from signrl_envs.compiling.jit import inline, version_of
 from signrl_envs.compiling.linking import as_a_whole
 from signrl_envs.compiling.lowering import Unsupported
+from signrl_envs.compiling.origins import home_of
 from signrl_envs.compiling.program import ObjectCode, Program, processor
 from signrl_envs.compiling.tracing.formula import Formula
 from signrl_envs.compiling.tracing.tracer import Shape, trace
@@ -43,10 +44,7 @@ class PlantError(ValueError):
 
 def is_built_in(plant: Plant) -> bool:
     """Whether all its functions are this package's own, which are tested and do not change."""
-    return all(
-        isinstance(function, types.FunctionType) and str(function.__module__).startswith("signrl_envs.")
-        for function in plant.functions.values()
-    )
+    return all(home_of(function).startswith("signrl_envs.") for function in plant.functions.values())
 
 
 def _shape(plant: Plant) -> str:

@@ -19,6 +19,7 @@ from signrl_envs.compiling.origins import GENERATORS, is_installed, is_library
 type Names = tuple[str, ...]
 
 _DEEPEST_OBJECT = 6
+_NO_OPERATORS = ("__init__", "__repr__", "__annotate_func__")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _SYMPY_DUMMY = re.compile(r"Dummy_\d+")  # Numbered in the order that a process makes them.
 
@@ -41,6 +42,15 @@ def _summary(code: types.CodeType) -> tuple[str, Names, Names]:
     return text, bytecode.names(uses, "LOAD_GLOBAL"), bytecode.names(uses, "LOAD_ATTR")
 
 
+def _public(value: Any) -> list[tuple[str, Any]]:
+    return [(name, member) for name, member in sorted(vars(value).items()) if not name.startswith("_")]
+
+
+def _may_be_used(name: str, member: Any) -> bool:
+    """Of a class's special members, only operators and the like matter."""
+    return not name.startswith("__") or (isinstance(member, types.FunctionType) and name not in _NO_OPERATORS)
+
+
 class _Reader:
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
@@ -58,17 +68,23 @@ class _Reader:
         if isinstance(value, enum.Enum):
             self.note(value.name)
             self.read((value.value, type(value)), attributes, depth)
-        elif isinstance(value, int | float | complex | str | bytes | np.generic | None):
+        elif isinstance(value, float):
+            self.note(type(value).__name__, float.hex(value))  # A subclass or a print option may shorten its repr.
+        elif isinstance(value, int | complex | str | bytes | None):
             self.note(value)
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self.note(value.dtype.str, value.shape)
+        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            self.note(type(value).__name__, value.dtype.str, value.shape)
             self.hash.update(value.tobytes())
         elif isinstance(value, tuple):
-            self.note(len(value), getattr(value, "_fields", None))
+            self.note(len(value))
             for item in value:
                 self.read(item, attributes, depth)
+            if type(value) is not tuple:  # For its fields, properties and operators.
+                self.read(type(value), attributes, 0)
         elif is_library(value):
             self.note(str(getattr(value, "__module__", "")).partition(".")[0], value.__name__)
+            if not is_library(wrapped := getattr(value, "__wrapped__", value)):  # As under `np.errstate`.
+                self.read(wrapped, attributes, depth)
         elif isinstance(value, (*GENERATORS, logging.Logger)):
             self.note(type(value).__name__)
         elif self._is_new(value, () if isinstance(value, types.FunctionType) else attributes):
@@ -100,7 +116,8 @@ class _Reader:
             self.read(value.fget, attributes, depth)
         elif isinstance(value, enum.EnumType):
             members: Any = value.__members__
-            self.read(tuple((name, member.value) for name, member in members.items()), attributes, depth)
+            self.read(tuple((name, m.value, _public(m)) for name, m in members.items()), attributes, depth)
+            self.read([_public(kind) for kind in value.__mro__ if not is_library(kind)], attributes, depth)
         elif depth < _DEEPEST_OBJECT:
             self._read_object(value, attributes, depth + 1)
 
@@ -121,7 +138,7 @@ class _Reader:
         if hasattr(value, "__wrapped__"):  # A function under `njit`, `cache` or `staticmethod`.
             self.read(value.__wrapped__, attributes, depth)
         elif isinstance(value, type):
-            names = [name for name in vars(value) if not name.startswith("__") or name in ("__call__", "__getitem__")]
+            names = [name for name, member in vars(value).items() if _may_be_used(name, member)]
             self._read_attributes(value, names, attributes, depth)
             self.read(value.__bases__, attributes, depth)
         else:

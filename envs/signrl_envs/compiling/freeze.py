@@ -10,6 +10,7 @@ import dis
 import enum
 import itertools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -90,11 +91,22 @@ class Snapshot:
         self.has_limited_domain |= function in DOMAIN_LIMITED
         return FOR_SYMPY[function] if for_sympy and function in FOR_SYMPY else substitute(function, self.strict)
 
-    def array(self, copy: np.ndarray) -> np.ndarray:
-        return copy
+    def array(self, original: np.ndarray) -> np.ndarray:
+        return original.copy()
 
-    def too_deep(self, value: Any) -> Any:
-        return value  # Numba will refuse it if it is used, and say where.
+    def list_of(self, items: list[Any]) -> Any:
+        return tuple(items)
+
+    def settings(self, original: Any, names: tuple[str, ...], read: Callable[[str], Any]) -> Any:
+        """
+        A stand-in for a module or an object.
+
+        :param names: The attributes that the function at hand could be reading.
+        :param read: Gives the copy of an attribute.
+        """
+        namespace = types.ModuleType(getattr(original, "__name__", type(original).__name__))
+        vars(namespace).update({name: read(name) for name in names if hasattr(original, name)})
+        return namespace
 
     def _value(self, value: Any, attributes: tuple[str, ...], depth: int = 0) -> Any:
         if isinstance(getattr(value, "__self__", value), GENERATORS) or value is np.random:
@@ -102,13 +114,12 @@ class Snapshot:
         if isinstance(value, enum.Enum | enum.EnumType) or (isinstance(value, type) and hasattr(value, "_fields")):
             return value
         if isinstance(value, np.ndarray):
-            # A matrix typed without decimal points: Numba's `@` takes floats only.
-            array = self.array(value.astype(float) if value.ndim == 2 and value.dtype.kind == "i" else value.copy())
+            array = self.array(value)
             array.flags.writeable = False
             return array
         if isinstance(value, list | tuple):
             items = [self._value(item, attributes, depth) for item in _of_one_type(value)]
-            return getattr(value, "_make", tuple)(items)
+            return self.list_of(items) if isinstance(value, list) else getattr(value, "_make", tuple)(items)
         if isinstance(value, int | float | complex | str | np.generic | None):
             return _small(value)
         if is_library(value):
@@ -121,13 +132,8 @@ class Snapshot:
         if callable(value) and not is_settings:
             raise _Refused(_not_a_function(value))
         if depth >= _DEEPEST_SETTING:
-            return self.too_deep(value)
-        # A module or an object of settings: copy the attributes that the function could be reading.
-        namespace = types.ModuleType(getattr(value, "__name__", type(value).__name__))
-        for name in attributes:
-            if hasattr(value, name):
-                setattr(namespace, name, self._value(getattr(value, name), attributes, depth + 1))
-        return namespace
+            return object()  # It is refused only if it is used.
+        return self.settings(value, attributes, lambda name: self._value(getattr(value, name), attributes, depth + 1))
 
 
 def _not_a_function(value: Any) -> str:

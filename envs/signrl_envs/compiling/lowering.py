@@ -25,6 +25,7 @@ _WIDENED = (operator.mul, operator.pow, operator.floordiv, operator.mod, operato
 _ADDITIVE = (operator.add, operator.sub)
 _BITWISE = (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)
 _SCALARS = (types.Integer, types.Boolean, types.Float, types.IntEnumMember)
+_LINEAR_ALGEBRA = ("dot", "vdot", *np.linalg.__all__)
 _INTEGER_ARGUMENTS = {  # The positions at which a callee of this name takes integers.
     **dict.fromkeys(("range", "slice", "reshape", "eye"), (0, 1, 2)),
     **dict.fromkeys(("zeros", "ones", "empty", "full", "identity"), (0,)),
@@ -68,6 +69,14 @@ def _whole(value: Any) -> Any:
     if isinstance(value, types.BaseTuple) and len(value):
         return lambda value: (_whole(value[0]),) + _whole(value[1:])  # noqa: RUF005
     return convert if isinstance(value, types.Float) else lambda value: value
+
+
+@by_types
+def float_array(value: Any) -> Any:
+    """An array of integers as floats, which alone Numba's linear algebra takes, and anything else as it is."""
+    if isinstance(value, types.Array) and isinstance(value.dtype, types.Integer):
+        return lambda value: value.astype(np.float64)
+    return lambda value: value
 
 
 @by_types
@@ -157,6 +166,9 @@ class _Editor:
         elif kind in ("binop", "inplace_binop") and _operator(value) in _BITWISE:
             value.lhs = self.call(_whole, value.lhs)
             value.rhs = self.call(_whole, value.rhs)
+        elif kind == "binop" and value.fn is operator.matmul:
+            value.lhs = self.call(float_array, value.lhs)
+            value.rhs = self.call(float_array, value.rhs)
         elif kind in ("build_list", "build_tuple") and from_sympy and value.items:
             statement.value = ir.Expr.build_tuple([self.call(real, item) for item in value.items], value.loc)
         elif kind == "build_list":
@@ -167,12 +179,16 @@ class _Editor:
         name = ""
         if isinstance(callee, ir.Expr) and callee.op == "getattr":
             name = callee.attr
+            if name == "dot":  # Of an array, or of NumPy.
+                call.func = self.store(ir.Expr.getattr(self.call(float_array, callee.value), name, call.loc))
         elif isinstance(callee, ir.Global | ir.FreeVar) and is_library(callee.value):
             name = callee.value.__name__
         if name == "int":  # Here rather than among the substitutes, since `int` is also a dtype.
             call.func = self.store(ir.Global(name, _truncated, call.loc))
         elif name == "float" or (name == "append" and from_sympy):  # Python builds a long list by appending.
             call.args = [self.call(real, argument) for argument in call.args]
+        elif name in _LINEAR_ALGEBRA:
+            call.args = [self.call(float_array, argument) for argument in call.args]
         else:
             places = _INTEGER_ARGUMENTS.get(name, ())
             call.args = [self.call(_whole, value) if i in places else value for i, value in enumerate(call.args)]

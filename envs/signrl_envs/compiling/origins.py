@@ -16,19 +16,30 @@ _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type, np.ufunc, type
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
+def home_of(function: Any) -> str:
+    """The module of a plain function. Not `__module__`, which a decorator may have copied from another."""
+    return str(function.__globals__.get("__name__")) if isinstance(function, types.FunctionType) else ""
+
+
 def is_library(value: Any) -> bool:
     """Whether this is a library's function or class. A `partial` or a bound method is not: it carries data."""
     if not isinstance(value, _ROUTINES):
         return False
     if isinstance(value, types.FunctionType):
-        # Not `__module__`, which a decorator may have copied from another function.
-        package = str(value.__globals__.get("__name__")).partition(".")[0]
+        package = home_of(value).partition(".")[0]
         if package in sys.stdlib_module_names:  # A user's own file may be named `wave.py`.
             return value.__code__.co_filename.startswith((_STANDARD_FOLDER, "<"))
         return package in _LIBRARIES
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)
-    return isinstance(value, np.ufunc) or value.__module__.partition(".")[0] in _LIBRARIES
+    if isinstance(value, np.ufunc):
+        return True
+    package = value.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names:  # `exec` gives a user's class the module "builtins".
+        module = sys.modules.get(value.__module__)
+        is_standard = getattr(module, "__file__", _STANDARD_FOLDER).startswith(_STANDARD_FOLDER)
+        return is_standard and getattr(module, value.__name__, None) is value
+    return package in _LIBRARIES
 
 
 def is_installed(cls: type) -> bool:

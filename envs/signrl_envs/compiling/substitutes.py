@@ -10,7 +10,7 @@ from numba import types
 
 from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, ROUNDINGS, Function
 from signrl_envs.compiling.jit import by_types, inline
-from signrl_envs.compiling.lowering import PIPELINES, defined, real
+from signrl_envs.compiling.lowering import PIPELINES, defined, float_array, real
 from signrl_envs.simulation.tuples import as_floats
 from signrl_envs.tasks import exponential, trig
 
@@ -93,13 +93,16 @@ def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
 
 
 def _nan_if_singular(function: Function) -> Function:
+    @inline
     def guarded(*arrays: Any) -> Any:
         try:
             return function(*arrays).copy()
         except Exception:
             return np.full(arrays[-1].shape, math.nan)
 
-    return inline(guarded)
+    if function is np.linalg.inv:
+        return inline(lambda a: guarded(float_array(a)))
+    return inline(lambda a, b: guarded(float_array(a), float_array(b)))
 
 
 @inline

@@ -39,7 +39,7 @@ def once[T](find: Callable[[Plant], T]) -> Callable[[Plant], T]:
     def recall(plant: Plant) -> T:
         settings = ("params", "start", "actions", "initial_action", "dt", "substeps", "max_steps", "max_cost")
         values = [getattr(plant, name) for name in settings] + [() if callable(plant.reference) else plant.reference]
-        with np.printoptions(floatmode="unique", threshold=sys.maxsize):
+        with np.printoptions(floatmode="unique", threshold=sys.maxsize, legacy=False):
             key = repr((find.__name__, identity(plant), values, processor()))
 
         def read_or_find() -> tuple[T]:

@@ -39,7 +39,7 @@ def entries(value: Any) -> np.ndarray:
 def lift(value: Any) -> Any:
     """What NumPy returned, in a form that can hold symbols."""
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(map(lift, value))
+        return _each(lift, value)
     if not isinstance(value, np.ndarray):
         return value
     if type(value) not in (np.ndarray, Array):
@@ -51,6 +51,10 @@ def lift(value: Any) -> Any:
     if len(set(map(kind_of, value.flat))) > 1:
         value = np.frompyfunc(convert, 2, 1)(entries(value), entries(widest(*value.flat)))
     return value.view(Array)
+
+
+def _each(function: Function, items: Any) -> Any:
+    return getattr(items, "_make", type(items))(map(function, items))
 
 
 def has_symbols(value: Any) -> bool:
@@ -68,7 +72,7 @@ def on_numbers(function: Function, *values: Any, **options: Any) -> Any:
             copies.append(np.array(entries(value), widest(*value.flat)))
             copies[-1].flags.writeable = False  # An edit of the copy would be lost.
             return copies[-1]
-        return type(value)(map(plain, value)) if type(value) in (tuple, list) else value
+        return _each(plain, value) if isinstance(value, tuple | list) else value
 
     result = function(*map(plain, values), **{name: plain(value) for name, value in options.items()})
     parts = result if isinstance(result, tuple | list) else [result]
@@ -177,7 +181,7 @@ def _on_entries(ufunc: np.ufunc, *values: Any) -> Any:
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
-    if method != "__call__" or options:
+    if method != "__call__" or options or len(inputs) != ufunc.nin:
         raise Untraceable
     if not has_symbols(inputs):
         result = on_numbers(ufunc, *inputs)

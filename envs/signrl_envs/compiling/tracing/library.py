@@ -99,6 +99,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = _as_array(a).copy()[()]
     for ufunc, limits in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
         for limit in limits:
             a = a if limit is None else apply_ufunc(ufunc, "__call__", a, limit)

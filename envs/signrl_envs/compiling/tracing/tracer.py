@@ -131,11 +131,40 @@ class _Copies(Snapshot):
     def library_function(self, function: Any, for_sympy: bool) -> Any:
         return function
 
-    def array(self, copy: np.ndarray) -> np.ndarray:
-        return lift(copy)
+    def array(self, original: np.ndarray) -> np.ndarray:
+        return lift(original.copy("K"))  # The layout decides whether `ravel` gives a view.
 
-    def too_deep(self, value: Any) -> Any:
-        return types.SimpleNamespace()
+    def list_of(self, items: list[Any]) -> Any:
+        return _FrozenList(items)
+
+    def settings(self, original: Any, names: tuple[str, ...], read: Callable[[str], Any]) -> Any:
+        return _Settings(original, names, read)
+
+
+def _refuse(*_: Any) -> Any:
+    raise Untraceable
+
+
+class _FrozenList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = append = extend = insert = pop = _refuse
+
+
+class _Settings:
+    """Copies each attribute as it is read, so it can be passed on to a helper."""
+
+    __eq__ = __hash__ = _refuse
+
+    def __init__(self, *source: Any) -> None:
+        self.__source = source
+
+    def __bool__(self) -> bool:
+        return bool(self.__source[0])
+
+    def __getattr__(self, name: str) -> Any:
+        original, names, read = self.__source
+        if name.startswith("__") or (isinstance(original, types.ModuleType) and name not in names):
+            raise AttributeError(name)  # A digest would miss its edits.
+        return vars(self).setdefault(name, read(name))
 
 
 class _Tracer(Translator):
@@ -193,7 +222,7 @@ def _is_pure(function: Any) -> bool:
 
 
 def _known(convert: Function, value: Any) -> Any:
-    if isinstance(value, Symbol | Array):
+    if isinstance(value, Symbol | np.ndarray | _FrozenList | _Settings):
         raise Untraceable
     return convert(value)
 
