@@ -167,7 +167,9 @@ def _compile(plant: Plant) -> CFunc:
             traced[role] = formula.compiled(n_numbers)
             n_numbers += len(formula.numbers)
     functions, codes = _freeze(plant, [role for role in plant.functions if role not in traced])
-    advance = transition.build(plant, adapt(plant, functions, inline, traced), inline)
+    # Only the user's functions allocate. The rest compiles sooner without reference counts.
+    equations = adapt(plant, functions, functools.partial(inline, _nrt=True), traced)
+    advance = transition.build(plant, equations, functools.partial(inline, _nrt=False))
 
     def entry(pointer: Any, lane: int, n_lanes: int) -> int:
         try:

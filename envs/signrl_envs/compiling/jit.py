@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
-from numba.extending import overload
+from numba.extending import overload, register_jitable
 
 from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.cache import ForgivingCache
@@ -26,6 +26,11 @@ _INLINED = {"error_model": "numpy", "forceinline": True}
 def inline(function: Function, **options: Any) -> Any:
     """Compile a function that only compiled code calls. Inlined, it lets loops vectorise."""
     return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_INLINED, **options)
+
+
+def also_compiled(function: Function) -> Any:
+    """Like `inline`, but Python can still call it. Compiled, it cannot allocate, and so counts no references."""
+    return register_jitable(**_INLINED, _nrt=False)(function)
 
 
 def by_types(choose: Function) -> Any:

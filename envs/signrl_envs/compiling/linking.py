@@ -6,18 +6,19 @@ Here a function stays as plain LLVM code until one that Python or C can call nee
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.core import cgutils
+from numba.core import cgutils, errors
 from numba.core.codegen import JITCodeLibrary, RuntimeLinker
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
 from numba.core.registry import cpu_target
-from numba.core.targetconfig import ConfigStack
+from numba.core.targetconfig import ConfigStack, TargetConfig
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # Begins the name of a function's link to Python objects, which `print` needs.
 _WRAPPERS = ("_ZN7cpython", "cfunc.")
@@ -153,6 +154,16 @@ def _wrap_if_cfunc(*arguments: Any, wrap: Any = CPUContext.create_cfunc_wrapper)
         wrap(*arguments)
 
 
+def _option_values(options: TargetConfig) -> dict[str, Any]:
+    """As Numba's own, but quicker. It compares them twice for each overload that it tries."""
+    return _option_defaults(type(options)) | options._values
+
+
+@functools.cache
+def _option_defaults(kind: Any) -> dict[str, Any]:
+    return {name: option.default for name, option in kind.options.items()}
+
+
 def _resume_collecting() -> None:
     if not gc.get_freeze_count():  # This makes the new objects old, and saves scanning them all at once.
         gc.freeze()
@@ -169,6 +180,8 @@ def as_a_whole() -> Iterator[None]:
         for owner, name, value in (
             (context.codegen(), "_library_class", Library),
             (type(context), "create_cfunc_wrapper", _wrap_if_cfunc),
+            (TargetConfig, "values", _option_values),
+            (errors.termcolor(), "errmsg", str),  # Typing makes thousands of errors that nobody reads.
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)

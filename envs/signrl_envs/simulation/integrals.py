@@ -7,13 +7,13 @@ The three rules use only operators, so that export can write the same ones in C 
 
 from typing import Any
 
-from numba.extending import register_jitable
+from signrl_envs.compiling.jit import also_compiled
 
 SATURATION = 0.02
 """An action this close to a bound, as a share of half its range, is saturated: tanh never quite arrives."""
 
 
-@register_jitable
+@also_compiled
 def bound_side(action: Any, low: Any, high: Any) -> Any:
     """1 on the upper bound, -1 on the lower, and 0 between them."""
     offset = 2.0 * action - (high + low)
@@ -25,7 +25,7 @@ def is_saturated(action: Any, low: Any, high: Any) -> Any:
     return bound_side(action, low, high) != 0.0
 
 
-@register_jitable
+@also_compiled
 def is_blocked(side: Any, direction: Any, error: Any) -> Any:
     """
     Whether an action can do no more about an error.
@@ -35,12 +35,12 @@ def is_blocked(side: Any, direction: Any, error: Any) -> Any:
     return (side != 0.0) & (side * direction * error >= 0.0)
 
 
-@register_jitable
+@also_compiled
 def winds_up(blocked: Any, before: Any, after: Any) -> Any:
     return blocked & (abs(after) > abs(before))
 
 
-@register_jitable
+@also_compiled
 def integrate(integral: float, error: float, dt: float, limit: float, blocked: bool) -> float:
     """Add one sample. The integral stays within its limit."""
     proposed = min(max(integral + dt * error, -limit), limit)

@@ -8,9 +8,8 @@ numbers in any order. The mixing function is the finaliser of SplitMix64.
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
-from signrl_envs.compiling.jit import inline, jit
+from signrl_envs.compiling.jit import also_compiled, inline, jit
 from signrl_envs.simulation.tuples import span
 from signrl_envs.tasks.trig import cos
 
@@ -56,7 +55,7 @@ def fill_normal(out: np.ndarray, seeds: np.ndarray, steps: np.ndarray, channel: 
         out[k] = normal(seeds[k], int(steps[k]), channel)
 
 
-@register_jitable
+@also_compiled
 def between(low: float, high: float, seed: int, channel: int) -> float:
     """A draw from [low, high) that lasts a whole episode."""
     return low if low == high else low + (high - low) * uniform(seed, 0, channel)

@@ -3,7 +3,8 @@ One sample of a plant, for many episodes side by side. Each episode has a lane, 
 
     action -> clip -> delay -> + disturbance -> plant -> sensors -> measurements, errors, integrals
 
-This is the only place where a plant is simulated. The same code runs as plain Python and compiled.
+With `stages.py`, this is the only place where a plant is simulated.
+The same code runs as plain Python and compiled.
 Each stage is a loop of its own over the lanes, so a stage that cannot vectorise slows no other.
 """
 
@@ -14,17 +15,12 @@ import numpy as np
 
 from signrl_envs.compiling.jit import LANES
 from signrl_envs.plant import LARGEST_STATE, MAX_DELAY, Plant
-from signrl_envs.simulation import noise
 from signrl_envs.simulation.equations import Equations, Wrap
-from signrl_envs.simulation.integrals import bound_side, integrate, is_blocked
-from signrl_envs.simulation.tuples import add_scaled, as_array, column, put, span
+from signrl_envs.simulation.stages import actuate, add_noise, begin, read_sensors, sense_errors
+from signrl_envs.simulation.tuples import add_scaled, column, put, span
 
 STEP = -1
 """Given to `advance` in place of the number of a lane to start: all lanes take a step."""
-
-# A loop may not vectorise if it writes to a row of the record that is chosen at run time and reads several others,
-# since LLVM cannot tell them apart. Such work goes through an array on the stack.
-_SPARE_ROW = (0.0,) * LANES
 
 
 def record_type(plant: Plant) -> np.dtype:
@@ -79,64 +75,14 @@ def record_type(plant: Plant) -> np.dtype:
 
 def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: function) -> Any:
     """Make `advance(lanes, lane, n_lanes)`, which starts that lane from its seed, or for `STEP` steps the first n."""
-    n_states, n_actions, _, n_noises, n_measurements, n_errors, n_integrals = plant.sizes
+    n_states, _, _, _, n_measurements, n_errors, n_integrals = plant.sizes
     _, substep, score, failed, done, observe, output, reference, _ = equations
     Params = plant.params_type
-    n_params = len(plant.params)
-    n_sensed = n_measurements + n_errors
     no_integrals = (0.0,) * n_integrals
     sign = -1.0 if plant.cost else 1.0
     moving_reference = callable(plant.reference)
     has_limits = plant.failed is not None and plant.dynamics is not None
     disturb = wrap((lambda u, d: u) if plant.asks_for("d") else (lambda u, d: add_scaled(u, 1.0, d)))
-
-    @wrap
-    def draw(field: np.ndarray, ranges: np.ndarray, size: int, channel: int, lane: int, seed: int) -> None:
-        for i in range(size):
-            field[i, lane] = noise.between(ranges[0, i], ranges[1, i], seed, channel + i)
-
-    @wrap
-    def begin(lanes: Any, k: int) -> None:
-        seed = lanes.seed[k]
-        draw(lanes.state, lanes.start_range, n_states, noise.START, k, seed)
-        draw(lanes.params, lanes.params_range, n_params, noise.PARAMETER, k, seed)
-        draw(lanes.reference, lanes.reference_range, n_errors, noise.REFERENCE, k, seed)
-        draw(lanes.applied, lanes.initial_action_range, n_actions, noise.INITIAL_ACTION, k, seed)
-        longest = lanes.delay_range[1, 0] + 0.999  # `int` rounds down.
-        lanes.delay[k] = int(noise.between(lanes.delay_range[0, 0], longest, seed, noise.DELAY))
-        for step in range(-lanes.delay[k], 0):
-            for i in range(n_actions):
-                lanes.history[step & MAX_DELAY, i, k] = lanes.applied[i, k]
-        put(lanes.integral, k, no_integrals)
-        lanes.step[k] = lanes.total[k] = lanes.failed[k] = 0.0
-        lanes.alive[k] = 1.0
-
-    @wrap
-    def actuate(lanes: Any, n: int) -> None:
-        for k in span(0, n):
-            put(lanes.previous, k, column(lanes.state, k))
-            put(lanes.applied_before, k, column(lanes.applied, k))
-            put(lanes.felt, k, column(lanes.disturbance, k))  # Kept for drawing.
-            lanes.failed[k] = 0.0 if lanes.alive[k] else lanes.failed[k]
-        for i in range(n_actions):
-            low = lanes.action_range[0, i]
-            high = lanes.action_range[1, i]
-            for k in span(0, n):
-                u = lanes.action[i, k]
-                u = low if u < low else u
-                lanes.applied[i, k] = high if u > high else u
-        if lanes.delay_range[1, 0] > 0:
-            for k in span(0, n):
-                step = int(lanes.step[k])
-                for i in range(n_actions):
-                    lanes.history[step & MAX_DELAY, i, k] = lanes.applied[i, k]
-                    lanes.applied[i, k] = lanes.history[(step - lanes.delay[k]) & MAX_DELAY, i, k]
-        for i in range(n_noises):
-            level = lanes.process_noise[0]
-            samples = as_array(_SPARE_ROW)
-            noise.fill_normal(samples, lanes.seed, lanes.step, noise.PROCESS + i, 0, n)
-            for k in span(0, n):
-                lanes.noise[i, k] = level * samples[k]
 
     @wrap
     def evolve(lanes: Any, offset: float, h: float, n: int) -> None:
@@ -199,26 +145,6 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
                 lanes.alive[k] = 0.0 if crashed | (over != 0.0) else 1.0
 
     @wrap
-    def add_noise(lanes: Any, first_entry: int, last_entry: int, first: int, n: int) -> None:
-        for i in range(first_entry, last_entry):
-            level = lanes.sensor_noise[i]
-            if level > 0:
-                samples = as_array(_SPARE_ROW)
-                noise.fill_normal(samples, lanes.seed, lanes.step, noise.SENSOR + i, first, n)
-                for k in span(first, n):
-                    lanes.observation[i, k] += level * samples[k]
-
-    @wrap
-    def read_sensors(lanes: Any, sensors: np.ndarray, signals: np.ndarray, first: int, n: int) -> None:
-        """Replace each signal that has a sensor by that sensor's reading."""
-        for i in range(len(sensors)):
-            measurement = int(sensors[i, 0])
-            scale = sensors[i, 1]
-            offset = sensors[i, 2]
-            for k in span(first, n if measurement >= 0 else 0):
-                signals[i, k] = scale * lanes.observation[measurement, k] + offset
-
-    @wrap
     def estimate_outputs(lanes: Any, first: int, n: int) -> None:
         """Compute the outputs from the states as they are measured."""
         for k in span(first, n):
@@ -231,31 +157,12 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
                     lanes.sensed_output[i, k] = lanes.output[i, k]
 
     @wrap
-    def sense_errors(lanes: Any, first: int, n: int) -> None:
+    def track_reference(lanes: Any, first: int, n: int) -> None:
         if lanes.estimates[0]:
             estimate_outputs(lanes, first, n)
-        read_sensors(lanes, lanes.output_sensors, lanes.sensed_output, first, n)
-        for k in span(first, n):
-            for i in range(n_errors):
-                lanes.observation[n_measurements + i, k] = lanes.reference[i, k] - lanes.sensed_output[i, k]
-        add_noise(lanes, n_measurements, n_sensed, first, n)
-        dt = lanes.dt[0]
-        for i in range(n_integrals):
-            blocked = as_array(_SPARE_ROW)
-            for k in span(first, n):
-                error = lanes.observation[n_measurements + i, k]
-                by_all = lanes.step[k] > 0
-                for j in range(n_actions):
-                    side = bound_side(lanes.action[j, k], lanes.action_range[0, j], lanes.action_range[1, j])
-                    by_all &= is_blocked(side, lanes.direction[i, j], error)
-                blocked[k] = by_all
-            limit = lanes.integral_limit[i]
-            for k in span(first, n):
-                error = lanes.observation[n_measurements + i, k]
-                total = integrate(lanes.integral[i, k], error, dt, limit, blocked[k] != 0.0)
-                lanes.integral[i, k] = lanes.observation[n_sensed + i, k] = total
+        sense_errors(lanes, first, n)
 
-    track = sense_errors if n_errors else wrap(lambda lanes, first, n: None)
+    track = track_reference if n_errors else wrap(lambda lanes, first, n: None)
 
     @wrap
     def sense(lanes: Any, first: int, n: int) -> None:
