@@ -52,6 +52,7 @@ SETTINGS = types.SimpleNamespace(mode=Mode.BOOST, gear=Gear.HIGH)
 ZERO = 0
 BIG = 10**10
 TABLE = np.array([10.0, 20.0, 30.0])
+SQUARE = np.array([[1, 2], [0, 4]])
 MIXED = [1, 2.5]
 X = (0.0, 1.0, -8.0, nan)
 
@@ -85,6 +86,14 @@ def accumulates(x):
     count = x[1] > 0
     count += x[1] > 0
     return power, count, float(x[1] > 0), np.ones(2, dtype=np.int64).sum(), (x**-1)[0], divmod(1, ZERO)[0]
+
+
+def with_integers(x):
+    matrix = SQUARE.copy()
+    matrix[0, 0] = 2.5 * x[1]
+    clipped = np.array([0, max(x[2], -1)])
+    clipped[0] = 0.5
+    return (matrix @ x[:2])[0], np.dot(SQUARE, x[:2])[1], np.linalg.solve(SQUARE, x[:2])[1], matrix[0, 0], clipped[0]
 
 
 CASES = {
@@ -143,6 +152,7 @@ CASES = {
         ),
         [nan, nan, -0.125],
     ),
+    "integer arrays": (with_integers, [2, 4, 0.25, 2, 0.5]),
     "mixed list": (lambda x: [0, x[2], 1], [0, -8, 1]),
 }
 

@@ -115,7 +115,7 @@ rate = float(sys.argv[1])
 TABLE = np.array([[1.0, 2.0], [3.0, 4.0]])
 plant = Plant(
     step=lambda x, u: rate * x + 0 * u,
-    cost=lambda x: (TABLE @ TABLE[int(x[0] > 9)])[0] * x[0],  # It has no formula, and calls BLAS.
+    cost=lambda x: (TABLE[int(x[0] > 9) :] @ TABLE[0])[0] * x[0],  # It has no formula, and calls BLAS.
     start=[1.0],
     actions=[(-9, 9)],
     max_steps=2,
@@ -146,12 +146,73 @@ def test_a_sweep_compiles_once_and_frees_its_programs():
     assert earliest.lanes.state[0, 0] == 0.25
 
 
-def test_an_edit_is_noticed_in_a_module_named_as_one_of_pythons(restart, tmp_path):
-    for value in (2, 3):
-        module = {"__name__": "wave"}
-        exec(compile(f"step = lambda x: ({value}.0, 0.0)[int(x[0] > 9)]", str(tmp_path / "wave.py"), "exec"), module)
-        restart()
-        assert next_state(decay(1, step=module["step"])) == value
+EDITED = """
+import enum, types, typing
+import numpy as np
+NUMBER = 1.0
+ARRAY = np.ones(2)
+other = types.ModuleType("other")
+exec("SCALE = 1.0\\ndef helper(): return SCALE", vars(other))
+class Settings:
+    size = 1.0
+    @property
+    def twice(self): return 2 * self.size
+class Pair(typing.NamedTuple):
+    a: float
+    @property
+    def scaled(self): return self.a * NUMBER
+    def __neg__(self): return NUMBER
+class Gear(enum.Enum):
+    LOW = 1
+    @property
+    def ratio(self): return NUMBER
+SETTINGS, PAIR = Settings(), Pair(1.0)
+def read(settings): return settings.twice
+def default(a=1.0, *, b=1.0): return a * b
+def closure(value): return lambda: value
+closed = closure(1.0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "edit", "expected"),
+    [
+        ("other.helper()", "other.SCALE = 3.0", 3),
+        ("other.helper()", "other.helper = lambda: 3.0", 3),
+        ("ARRAY[1]", "ARRAY[1] = 3", 3),
+        ("ARRAY[int(x[0])]", "ARRAY[1] = 3", 3),
+        ("default()", "default.__defaults__ = (3.0,)", 3),
+        ("default()", "default.__kwdefaults__['b'] = 3.0", 3),
+        ("closed()", "closed.__closure__[0].cell_contents = 3.0", 3),
+        ("Settings.size", "Settings.size = 3.0", 3),
+        ("read(SETTINGS) / 2", "Settings.size = 3.0", 3),
+        ("PAIR.scaled", "NUMBER = 3.0", 3),
+        ("-PAIR", "NUMBER = 3.0", 3),
+        ("Gear.LOW.ratio", "NUMBER = 3.0", 3),
+        ("np.copysign(1, ARRAY[0])", "ARRAY[0] = -0.0", -1),
+        ("1.0 * (NUMBER == NUMBER)", "NUMBER = np.nan", 0),
+        ("np.reciprocal(NUMBER + NUMBER) * 2", "NUMBER = 1", 0),
+    ],
+)
+def test_every_kind_of_edit_is_noticed(read, edit, expected):
+    scope = {"__name__": "wave"}  # As a module of Python's own is named.
+    exec(compile(f"{EDITED}step = lambda x: {read}", "wave.py", "exec"), scope)
+    plant = decay(1, step=scope["step"], max_cost=99)
+    assert next_state(plant) == 1
+    before = compiler.identity(plant)
+    exec(edit, scope)
+    assert compiler.identity(plant) != before
+    assert next_state(plant) == expected
+
+
+def test_an_edit_is_noticed_in_a_function_that_has_no_formula(restart):
+    table = np.array([3.0, 2.0])
+    plant = decay(1, step=lambda x: table[: int(x[0])].sum())
+    assert compiler.formulas(plant)["step"] is None
+    assert next_state(plant) == 3
+    table[0] = 4
+    restart()
+    assert next_state(plant) == 4
 
 
 def test_findings_are_kept_only_for_a_plant_that_reads_no_file(restart, tmp_path):

@@ -24,6 +24,9 @@ A = RNG.normal(size=(4, 4))
 B = np.array([[0, 1], [2, 0], [0, 0], [1, 1]])
 Q = np.diag([1.0, 2.0, 0.0, 4.0])
 GAINS = [1, 2.5, -3, 0.5]
+SETTINGS = types.SimpleNamespace(mass=2.0, limits=types.SimpleNamespace(high=3.0), notes={"unused": 1})
+KNOTS = np.linspace(-2, 3, 100)
+CURVE = np.sin(KNOTS)
 ORDINARY = [*RNG.normal(size=(12, 4)) * 2, (0.0, 1.0, -1.0, 0.5), (1.0, 1.0, 2.5, -2.0)]
 EXTREME = [(nan, 1.0, 2.0, 3.0), (1.0, inf, -2.0, 0.0), (0.0, 0.0, 0.0, 0.0), (inf, 1.0, 2.0, -inf)]
 
@@ -94,6 +97,18 @@ def loops(x):
     return terms, sum(terms), list(map(abs, x)), any(v > 2 for v in x), functools.reduce(max, x)
 
 
+def weigh(value, settings):
+    return settings.mass * value + settings.limits.high
+
+
+def look_up(x):
+    i = int(x[0] > 0) - int(x[1] > 0)
+    square = np.outer(x[:2], x[2:])
+    square[i][0] = 7
+    place = min(max(int(20 * x[2]), 0), 99) if x[2] == x[2] else 0
+    return square, GAINS[i], A[i] @ x, A[1:, i], B[place % 4, i], CURVE[place], (abs, math.tanh)[i](x[3])
+
+
 def rotation(angle):
     return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
 
@@ -125,6 +140,12 @@ IDIOMS = {
     "filled in": filled_in,
     "branches": branches,
     "loops": loops,
+    "lookups": look_up,
+    "tables": lambda x: (
+        *(np.interp(x, KNOTS, CURVE), np.interp(x, [0, 0, 1, 1], [5, 0, 2, 1]), np.interp(x, [0, 1], [2, 3], -1, 9)),
+        *(np.searchsorted(KNOTS, x), np.searchsorted([0, 1, 1, 2], x, side="right"), round(x[0], 1)),
+    ),
+    "settings": lambda x: (weigh(x, SETTINGS), GAINS == [1, 2.5, -3, 0.5], GAINS + [x[0]], np.clip(x, None, None)),  # noqa: RUF005
 }
 
 
@@ -178,9 +199,9 @@ def test_what_follows_an_if_is_computed_once():
 
 def test_numbers_are_no_part_of_the_code():
     def key(mass, matrix, settings):
-        return trace(lambda x: matrix @ x / mass + settings.bias * x, {"x": 4}, ["x"], 4, strict=False).key
+        return trace(lambda x: matrix @ x / mass + settings.bias * matrix[int(x[0])], {"x": 4}, ["x"], 4, False).key
 
-    assert key(1, A, types.SimpleNamespace(bias=0.0)) == key(2.7, A.T + 1, types.SimpleNamespace(bias=-3.0))
+    assert key(1, A, types.SimpleNamespace(bias=0.0)) == key(2.7, A + 1, types.SimpleNamespace(bias=-3.0))
 
 
 LOG = []
@@ -204,6 +225,12 @@ def truncates(x):
     return counts[0]
 
 
+def fills_in_integers(x):
+    matrix = B.copy()
+    matrix[0, 0] = x[0]
+    return matrix[0, 0]
+
+
 def reads_a_stale_view(x):
     square = np.zeros((2, 2))
     flipped = np.flipud(square)
@@ -218,7 +245,11 @@ def reads_a_stale_view(x):
         lambda x: x[0] + time.time(),
         lambda x: x[0] * isinstance(x[0], float),
         lambda x: x[0] if x[0] < 1e9 else x[7],
-        lambda x: GAINS[int(x[0])],
+        lambda x: x[0] * (SETTINGS is SETTINGS.limits),
+        lambda x: x[0] * (SETTINGS.limits == SETTINGS),
+        lambda x: np.sin(x, x)[0],
+        lambda x: GAINS.pop(),
+        fills_in_integers,
         lambda x: 1.0 * (x[0] in {1.0, 2.0, 3.0}),
         lambda x: ((x > 0) + (x > 1))[0],
         edits_a_view,

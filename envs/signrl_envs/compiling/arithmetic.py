@@ -127,7 +127,7 @@ def _keeping_nan(choose: Function) -> Function:
         has_float = False
         for value in candidates:
             if isinstance(value, float):
-                has_float = True
+                has_float |= abs(value) < LARGEST_EXACT  # A larger one may stand for an integer.
                 if value != value:
                     return value
         chosen = choose(candidates, **options)

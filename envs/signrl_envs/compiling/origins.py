@@ -28,7 +28,7 @@ def is_library(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         package = home_of(value).partition(".")[0]
         if package in sys.stdlib_module_names:  # A user's own file may be named `wave.py`.
-            return value.__code__.co_filename.startswith((_STANDARD_FOLDER, "<"))
+            return value.__code__.co_filename.startswith((_STANDARD_FOLDER, "<frozen"))
         return package in _LIBRARIES
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)

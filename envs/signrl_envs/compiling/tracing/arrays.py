@@ -11,7 +11,7 @@ from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.tracing import symbols
 from signrl_envs.compiling.tracing.symbols import Symbol, Untraceable, convert, kind_of, select, truth, widest
 
-_LARGEST = 10_000  # Entries. A larger array stays a plain one, in which no symbol can be put.
+LARGEST = 10_000  # Entries. A larger array stays a plain one, in which no symbol can be put.
 _MAX_PRODUCTS = 2500  # In a product of matrices. Beyond this, BLAS is worth its call.
 
 
@@ -44,7 +44,7 @@ def lift(value: Any) -> Any:
         return value
     if type(value) not in (np.ndarray, Array):
         raise Untraceable
-    if value.dtype == np.float64 and value.size <= _LARGEST:
+    if value.dtype == np.float64 and value.size <= LARGEST:
         return value.astype(object).view(Array)
     if value.dtype != object:
         return value

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,64 +17,76 @@ from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.jit import inline
 from signrl_envs.compiling.program import NUMBERS
 from signrl_envs.compiling.substitutes import substitute
-from signrl_envs.compiling.tracing.symbols import FUNCTIONS, OPERATORS, Fixed, Symbol, Untraceable
+from signrl_envs.compiling.tracing.symbols import FUNCTIONS, OPERATORS, Fixed, Symbol, Table, Untraceable
 
 _MAX_SIZE = 10_000  # Beyond this, loops compile faster than the steps that they unroll to.
 _SIZE_OF_A_CALL = 25
+_MAX_NUMBERS = 100_000
 _QUICKER_IN_NUMPY = 150
+_INDEX = ir.IntType(32)
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
 _SIGNS |= {"xor": "^", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _IN_PYTHON = {name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
 _IN_PYTHON |= {"neg": "-{0}", "abs": "abs({0})", "float": "1.0 * {0}", "select": "{1} if {0} else {2}"}
+_IN_PYTHON |= {"lookup": "{0}.get({1}, 0.0)"}
 
 
 class Step(NamedTuple):
     operation: str
     is_boolean: bool
     operands: tuple[int, ...] = ()  # Earlier steps.
-    detail: Any = None  # For "fixed", the value. For "number", its place. For "input", the argument and the entry.
+    detail: Any = None  # The value if "fixed", the place of a "number" or "table", or which "input".
 
 
 @dataclass(frozen=True)
 class Formula:
     steps: list[Step]
     outputs: list[int]
+    raises: int  # The step that says whether an index is out of range.
     numbers: list[float]
     n_products: int  # In its largest product of matrices.
 
     @classmethod
-    def of(cls, results: Sequence[Any], n_products: int) -> Formula:
+    def of(cls, results: Sequence[Any], raises: Any, n_products: int) -> Formula:
         """The steps that the results need. Each use of a constant has its own number, equal to another or not."""
-        formula = cls([], [], [], n_products)
-        places: dict[int, int] = {}
+        steps: list[Step] = []
+        numbers: list[float] = []
+        places: dict[Any, int] = {}
 
         def add(step: Step) -> int:
-            formula.steps.append(step)
-            return len(formula.steps) - 1
+            steps.append(step)
+            return len(steps) - 1
 
         def place(value: Any) -> int:
             if isinstance(value, Symbol):
                 return places[value.index]
             if isinstance(value, Fixed | bool):
                 return add(Step("fixed", isinstance(value, bool), detail=getattr(value, "value", value)))
-            formula.numbers.append(value)
-            return add(Step("number", False, detail=len(formula.numbers) - 1))
+            first = len(numbers)
+            if not isinstance(value, Table):
+                numbers.append(value)
+                return add(Step("number", False, detail=first))
+            if value not in places:
+                numbers.extend(np.frombuffer(value.doubles).tolist())
+                places[value] = add(Step("table", False, detail=range(first, len(numbers))))
+            return places[value]
 
-        for symbol in _needed(results):
+        for symbol in _needed([raises, *results]):
             if symbol.operation == "input":
                 places[symbol.index] = add(Step("input", False, detail=symbol.operands))
             else:
                 operands = tuple(map(place, symbol.operands))
                 places[symbol.index] = add(Step(symbol.operation, symbol.kind is bool, operands))
-        formula.outputs.extend(map(place, results))
-        if sum(_SIZE_OF_A_CALL if step.operation in FUNCTIONS else 1 for step in formula.steps) > _MAX_SIZE:
+        formula = cls(steps, list(map(place, results)), place(raises), numbers, n_products)
+        size = sum(_SIZE_OF_A_CALL if step.operation in FUNCTIONS else 1 for step in steps)
+        if size > _MAX_SIZE or len(numbers) > _MAX_NUMBERS:
             raise Untraceable
         return formula
 
     @functools.cached_property
     def key(self) -> str:
         """Equal for formulas that differ only in their numbers."""
-        return hashlib.sha256(repr((self.steps, self.outputs)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.steps, self.outputs, self.raises)).encode()).hexdigest()
 
     def compiled(self, first_number: int) -> Any:
         """A function of the tuple of all arguments. It reads its numbers from the program's table, from this one on."""
@@ -82,6 +95,8 @@ class Formula:
             emitter = _Emitter(context, builder, cgutils.unpack_tuple(builder, args[0]), first_number)
             for step in self.steps:
                 emitter.emit(step)
+            with cgutils.if_unlikely(builder, emitter.values[self.raises]):
+                context.call_conv.return_user_exc(builder, IndexError)
             return context.make_tuple(builder, signature.return_type, [emitter.values[i] for i in self.outputs])
 
         @intrinsic
@@ -100,16 +115,19 @@ class Formula:
             return lambda arguments: otherwise(*arguments)
         scope: dict[str, Any] = {"otherwise": otherwise, "power": arithmetic.operators(strict=False)["**"]}
         scope |= {_variable(name): arithmetic.functions(False).get(id(f), f) for name, f in FUNCTIONS.items()}
-        scope |= {f"n{i}": number for i, number in enumerate(self.numbers)}
-        names: list[str] = []
+        names = [f"v{i}" for i in range(len(self.steps))]
         lines = []
-        for i, step in enumerate(self.steps):
-            if step.operation in ("number", "fixed"):
-                names.append(f"n{step.detail}" if step.operation == "number" else f"({step.detail!r})")
+        for name, step in zip(names, self.steps, strict=True):
+            if step.operation == "fixed":
+                scope[name] = step.detail
+            elif step.operation == "number":
+                scope[name] = self.numbers[step.detail]
+            elif step.operation == "table":
+                scope[name] = {i: self.numbers[place] for i, place in enumerate(step.detail)}
             else:
-                names.append(f"v{i}")
-                lines.append(f"v{i} = {self._expression(step).format(*(names[k] for k in step.operands))}")
-        lines.append(f"return {''.join(names[i] + ', ' for i in self.outputs)}")
+                lines.append(f"{name} = {self._expression(step).format(*(names[k] for k in step.operands))}")
+        results = "".join(names[i] + ", " for i in self.outputs)
+        lines.append(f"return otherwise(*a) if {names[self.raises]} else ({results})")
         exec(f"def f(a):\n try: {'; '.join(lines)}\n except ArithmeticError: return otherwise(*a)", scope)
         return scope["f"]
 
@@ -173,7 +191,11 @@ class _Emitter:
             case "fixed":
                 return self.context.get_constant(_type(step), step.detail)
             case "number":
-                return self._number(self.first_number + step.detail)
+                return self._number(_INDEX(self.first_number + step.detail))
+            case "table":
+                return _INDEX(self.first_number + step.detail.start)
+            case "lookup":
+                return self._look_up(*operands, len(given[0].detail))
             case "select":
                 return builder.select(*operands)
             case "float":
@@ -190,7 +212,14 @@ class _Emitter:
         signature = typing.resolve_function_type(callee, kinds, {})
         return self.context.get_function(callee, signature), signature.return_type
 
-    def _number(self, place: int) -> Any:
+    def _look_up(self, first: Any, place: Any, size: int) -> Any:
+        """Both sides of an `if` are computed, so on the side not taken the place may be anything."""
+        builder = self.builder
+        for sign, limit in ((">", 0), ("<", size - 1)):
+            place = builder.select(builder.fcmp_ordered(sign, place, place.type(limit)), place, place.type(limit))
+        return self._number(builder.add(first, builder.fptosi(place, _INDEX)))
+
+    def _number(self, place: Any) -> Any:
         module = self.builder.module
         table = module.globals.get(NUMBERS) or ir.GlobalVariable(module, ir.ArrayType(ir.DoubleType(), 2**20), NUMBERS)
         table.global_constant = True

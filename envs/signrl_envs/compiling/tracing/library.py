@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from signrl_envs.compiling.arithmetic import ROUNDINGS, Function
-from signrl_envs.compiling.tracing import symbols
+from signrl_envs.compiling.tracing import symbols, tables
 from signrl_envs.compiling.tracing.arrays import (
     UFUNCS,
     Array,
@@ -24,10 +24,10 @@ from signrl_envs.compiling.tracing.arrays import (
 )
 from signrl_envs.compiling.tracing.symbols import Untraceable, convert, maximum, minimum, select, truth
 
-_LONGEST_TABLE = 64
 _REARRANGING = """concatenate stack hstack vstack column_stack append block split reshape ravel transpose squeeze
     expand_dims atleast_1d atleast_2d roll flip swapaxes diag diagonal triu tril tile repeat take delete copy
     shape size ndim"""
+_AS_FUNCTIONS = "sum mean std var prod max min any all dot clip trace cumsum round searchsorted"
 _ADDING_AND_MULTIPLYING = "outer cross trace diff cumsum cumprod kron polyval convolve einsum tensordot"
 
 
@@ -116,22 +116,6 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return default
 
 
-def _interp(x: Any, xp: Any, fp: Any) -> Any:
-    xp = np.array(entries(xp), float)
-    fp = np.array(entries(fp), float)
-    slopes = np.append(np.diff(fp) / np.diff(xp), 0.0)
-    if not (1 < len(xp) <= _LONGEST_TABLE and (np.diff(xp) > 0).all() and np.isfinite([xp, fp, slopes]).all()):
-        raise Untraceable
-    pieces = np.column_stack([xp, fp, slopes]).tolist()
-
-    def look_up(value: Any) -> Any:
-        value = _clip(value, xp[0], xp[-1])
-        start, height, slope = functools.reduce(lambda found, piece: _where(value >= piece[0], piece, found), pieces)
-        return slope * (value - start) + height
-
-    return entrywise(look_up, x)
-
-
 def _solve(a: Any, b: Any) -> Any:
     """Gaussian elimination with partial pivoting. A singular matrix gives NaN."""
     a = _as_array(a, float)
@@ -178,6 +162,13 @@ def _rounding(ufunc: np.ufunc) -> Function:
     return lambda value: symbols.whole(symbols.call(f"numpy.{ufunc.__name__}", value))
 
 
+def _builtin_round(number: Any, ndigits: int | None = None) -> Any:
+    if ndigits is None:
+        return _rounding(np.rint)(number)
+    rounded = _round(number, ndigits)
+    return select(np.isfinite(rounded), rounded, number)
+
+
 def _math_pow(base: Any, exponent: Any) -> Any:
     is_positive = not has_symbols(exponent) and exponent > 0
     return base**exponent if is_positive else symbols.call("math.pow", base, exponent)
@@ -210,6 +201,7 @@ ON_SYMBOLS: dict[Any, Function] = {
     **{ufunc: functools.partial(apply_ufunc, ufunc, "__call__") for ufunc in (*UFUNCS, np.matmul)},
     **{getattr(np, name): _on_objects(getattr(np, name)) for name in _ADDING_AND_MULTIPLYING.split()},
     **{function: _rounding(ufunc) for function, ufunc in (*ROUNDINGS.items(), (int, np.trunc))},
+    round: _builtin_round,
     abs: abs,
     bool: bool,
     float: functools.partial(convert, kind=float),
@@ -224,6 +216,7 @@ ON_SYMBOLS: dict[Any, Function] = {
     np.asarray: _as_array,
     np.full: lambda shape, value: lift(np.full(shape, entries(value), object)),
     np.round: _round,
+    np.around: _round,
     np.sum: _sum,
     np.mean: _mean,
     np.var: _var,
@@ -242,7 +235,8 @@ ON_SYMBOLS: dict[Any, Function] = {
     np.clip: _clip,
     np.where: _where,
     np.select: _select,
-    np.interp: _interp,
+    np.interp: tables.interp,
+    np.searchsorted: tables.searchsorted,
     np.linalg.norm: _norm,
     np.linalg.det: _det,
     np.linalg.multi_dot: lambda arrays: functools.reduce(operator.matmul, arrays),
@@ -261,20 +255,5 @@ METHODS: dict[str, Function] = {
 }
 """In place of each method of an array."""
 
-AS_FUNCTIONS = (
-    "sum",
-    "mean",
-    "std",
-    "var",
-    "prod",
-    "max",
-    "min",
-    "any",
-    "all",
-    "dot",
-    "clip",
-    "trace",
-    "cumsum",
-    "round",
-)
+AS_FUNCTIONS = _AS_FUNCTIONS.split()
 """The methods of an array that mean the same as NumPy's functions."""

@@ -36,6 +36,12 @@ class Fixed(NamedTuple):
     value: float
 
 
+class Table(NamedTuple):
+    """Constants of which a symbol picks one."""
+
+    doubles: bytes
+
+
 class Graph:
     """The symbols of one function. Equal operations give the same symbol."""
 
@@ -61,6 +67,8 @@ class Graph:
 
 
 def identify(value: Any) -> Any:
+    if isinstance(value, Table):
+        return value
     return value.index if isinstance(value, Symbol) else repr(value)  # A repr tells 0.0 from -0.0.
 
 

@@ -13,10 +13,20 @@ from signrl_envs.compiling import arithmetic, bytecode
 from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, DomainError, Function
 from signrl_envs.compiling.freeze import Snapshot
 from signrl_envs.compiling.interpreter import Translator
-from signrl_envs.compiling.tracing import library
+from signrl_envs.compiling.tracing import library, tables
 from signrl_envs.compiling.tracing.arrays import Array, entries, has_symbols, lift, on_numbers
 from signrl_envs.compiling.tracing.formula import Formula
-from signrl_envs.compiling.tracing.symbols import Fixed, Graph, Symbol, Untraceable, identify, kind_of, number, select
+from signrl_envs.compiling.tracing.symbols import (
+    Fixed,
+    Graph,
+    Symbol,
+    Table,
+    Untraceable,
+    identify,
+    kind_of,
+    number,
+    select,
+)
 
 type Shape = int | type[tuple[Any, ...]] | None
 """Of an argument: the length of an array, the class of a named tuple, or None for a number."""
@@ -39,19 +49,23 @@ def trace(
     graph = Graph()
 
     def run() -> list[Any]:
+        """Whether it raises an error, and then its results."""
         given = {name: _argument(graph, i, shapes[name]) for i, name in enumerate(shapes) if name in asked}
         try:
             values = _flatten(callee(**given))
         except DomainError:
-            return [math.nan] * size
+            values = [math.nan] * size
+        except tables.OutOfRange:
+            return [True] + [None] * size
         if len(values) != size:
             raise Untraceable
-        return list(map(number, values))
+        return [False, *map(number, values)]
 
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             callee = _tracer(strict).callee(_Copies(strict).function(function))
-            return Formula.of(_explore(graph, run), graph.n_products)
+            raises, *results = _explore(graph, run)
+            return None if results[0] is None else Formula.of(results, raises, graph.n_products)
     except Exception:  # Python or Numba will run it as it is written, and report any error of its own.
         return None
 
@@ -96,8 +110,10 @@ def _join(condition: Symbol, if_true: list[Any], if_false: list[Any]) -> list[An
 
     def join(yes: Any, no: Any) -> Any:
         key = (identify(yes), identify(no))
-        if key[0] == key[1]:
+        if key[0] == key[1] or no is None:
             return yes
+        if yes is None:
+            return no
         if key not in joined:
             if _are_alike(yes, no):
                 joined[key] = yes.graph.symbol(
@@ -112,7 +128,7 @@ def _join(condition: Symbol, if_true: list[Any], if_false: list[Any]) -> list[An
 
 def _are_alike(a: Any, b: Any) -> bool:
     def form(symbol: Symbol) -> Any:
-        operands = [repr(value) if isinstance(value, Fixed) else kind_of(value) is bool for value in symbol.operands]
+        operands = [identify(v) if isinstance(v, Fixed | Table) else kind_of(v) is bool for v in symbol.operands]
         return symbol.operation, symbol.kind, operands
 
     return isinstance(a, Symbol) and isinstance(b, Symbol) and a.operation != "input" and form(a) == form(b)
@@ -174,6 +190,7 @@ class _Tracer(Translator):
         super().__init__(strict)
         self._strict = strict
         self._hooks["is"] = functools.partial(_known, self._hooks["is"])
+        self._hooks["[]"] = tables.subscript
         for sign, operation in arithmetic.operators(strict=False).items():
             if not sign.isalpha():
                 self._hooks[sign] = functools.partial(_binary, operation, strict and sign.startswith("**"))
