@@ -16,6 +16,9 @@ from signrl_envs.simulation.simulator import Simulation
 from signrl_envs.simulation.transition import STEP
 
 INERTIA = np.array([1.0, 1.5, 2.2])
+RATIOS = np.array([3.5, 2.0])
+SPEEDS = np.linspace(-2, 2, 10)
+TORQUES = np.cos(SPEEDS)
 MASSES = np.array([[2.0, 0.0], [0.0, 1.0]])
 
 
@@ -87,10 +90,25 @@ def arm():
     return 4, 2, arrays, tuples
 
 
+def geared():
+    def with_arrays(x, u):
+        ratio = RATIOS[int(u[0] > 0)]
+        return np.array([x[1], ratio * np.interp(x[1], SPEEDS, TORQUES)]) - 0.1 * x
+
+    def with_tuples(x, u):
+        ratio = (3.5, 2.0)[int(u[0] > 0)]
+        return x[1] - 0.1 * x[0], ratio * np.interp(x[1], SPEEDS, TORQUES) - 0.1 * x[1]
+
+    arrays = {"dynamics": with_arrays, "cost": lambda x: x @ x}
+    tuples = {"dynamics": with_tuples, "cost": lambda x: x[0] ** 2 + x[1] ** 2}
+    return 2, 1, arrays, tuples
+
+
 PLANTS = {
     "Pendulum: `np.array`, `np.clip`, `np.sum`": pendulum,
     "Rigid body: slices, `np.cross`, `np.linalg.norm`": rigid_body,
     "Arm: `np.sin` of an array, `np.linalg.solve`": arm,
+    "Gearbox: an index that depends on the action, `np.interp`": geared,
     "`A @ x + B @ u`, 4 states": lambda: dense(4, 1),
     "`A @ x + B @ u`, 20 states": lambda: dense(20, 4),
     "The same, tridiagonal, against its nonzero terms": lambda: chain(20),

@@ -205,12 +205,20 @@ def test_numbers_are_no_part_of_the_code():
 
 
 LOG = []
+MODULE = types.ModuleType("settings")  # A digest covers only the attributes that the caller names.
+vars(MODULE).update(vars(SETTINGS))
 BUFFER = np.zeros(4)
 
 
 def edits_a_view(x):
     BUFFER[:2][0] += x[0]
     return BUFFER[0]
+
+
+def edits_a_row(x):
+    row = A[int(x[0])]
+    row *= 2
+    return row[0]
 
 
 def converges(x):
@@ -253,6 +261,8 @@ def reads_a_stale_view(x):
         lambda x: 1.0 * (x[0] in {1.0, 2.0, 3.0}),
         lambda x: ((x > 0) + (x > 1))[0],
         edits_a_view,
+        edits_a_row,
+        lambda x: weigh(x[0], MODULE),
         converges,
         truncates,
         reads_a_stale_view,

@@ -31,6 +31,13 @@ def digest(value: Any) -> str:
     return reader.hash.hexdigest()
 
 
+def always_covers(value: Any, attribute: str) -> bool:
+    """Whether a digest notices edits of it, even if only a helper that is passed the value reads it."""
+    if isinstance(value, types.ModuleType) or attribute.startswith("__"):
+        return False
+    return attribute in getattr(value, "__dict__", ()) or not is_installed(type(value))
+
+
 @functools.lru_cache(1024)
 def _summary(code: types.CodeType) -> tuple[str, Names, Names]:
     """What the code does, without its file or lines; the globals that it reads; and the attributes."""

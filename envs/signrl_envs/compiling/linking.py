@@ -156,11 +156,11 @@ def _wrap_if_cfunc(*arguments: Any, wrap: Any = CPUContext.create_cfunc_wrapper)
 
 def _option_values(options: TargetConfig) -> dict[str, Any]:
     """As Numba's own, but quicker. It compares them twice for each overload that it tries."""
-    return _option_defaults(type(options)) | options._values
+    return _defaults(options.__class__) | options._values
 
 
 @functools.cache
-def _option_defaults(kind: Any) -> dict[str, Any]:
+def _defaults(kind: Any) -> dict[str, Any]:
     return {name: option.default for name, option in kind.options.items()}
 
 

@@ -195,7 +195,7 @@ class _Emitter:
             case "table":
                 return _INDEX(self.first_number + step.detail.start)
             case "lookup":
-                return self._look_up(*operands, len(given[0].detail))
+                return self._look_up(operands[0], operands[1], len(given[0].detail))
             case "select":
                 return builder.select(*operands)
             case "float":

@@ -27,7 +27,7 @@ from signrl_envs.compiling.tracing.symbols import Untraceable, convert, maximum,
 _REARRANGING = """concatenate stack hstack vstack column_stack append block split reshape ravel transpose squeeze
     expand_dims atleast_1d atleast_2d roll flip swapaxes diag diagonal triu tril tile repeat take delete copy
     shape size ndim"""
-_AS_FUNCTIONS = "sum mean std var prod max min any all dot clip trace cumsum round searchsorted"
+_LIKE_FUNCTIONS = "sum mean std var prod max min any all dot clip trace cumsum round searchsorted"
 _ADDING_AND_MULTIPLYING = "outer cross trace diff cumsum cumprod kron polyval convolve einsum tensordot"
 
 
@@ -255,5 +255,5 @@ METHODS: dict[str, Function] = {
 }
 """In place of each method of an array."""
 
-AS_FUNCTIONS = _AS_FUNCTIONS.split()
+METHOD_FUNCTIONS = {name: getattr(np, name) for name in _LIKE_FUNCTIONS.split()}
 """The methods of an array that mean the same as NumPy's functions."""

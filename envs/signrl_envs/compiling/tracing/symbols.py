@@ -87,7 +87,7 @@ class Symbol:
         return self.graph.choose(truth(self))
 
     def __neg__(self) -> Any:
-        return record("neg", float, self) if self.kind is float else 0 - self
+        return record("neg", float, self) if self.kind is float else _arithmetic("sub")(0, self)
 
     def __pos__(self) -> Any:
         return self

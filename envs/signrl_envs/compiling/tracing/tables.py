@@ -35,7 +35,10 @@ def subscript(index: Any, items: Any) -> Any:
     places = np.arange(math.prod(shape)).reshape(shape)
     offset = sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(parts) if has_symbols(i))
     places = places[tuple(0 if has_symbols(i) else i for i in parts)]
-    return entrywise(lambda place: _look_up(items, offset + place), places)
+    found = entrywise(lambda place: _look_up(items, offset + place), places)
+    if isinstance(found, np.ndarray):
+        found.flags.writeable = False  # In Python it is a view of the table.
+    return found
 
 
 def _from_start(index: Any, size: int) -> Any:

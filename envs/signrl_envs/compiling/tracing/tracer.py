@@ -11,6 +11,7 @@ import numpy as np
 
 from signrl_envs.compiling import arithmetic, bytecode
 from signrl_envs.compiling.arithmetic import DOMAIN_LIMITED, DomainError, Function
+from signrl_envs.compiling.digest import always_covers
 from signrl_envs.compiling.freeze import Snapshot
 from signrl_envs.compiling.interpreter import Translator
 from signrl_envs.compiling.tracing import library, tables
@@ -75,7 +76,7 @@ def _argument(graph: Graph, place: int, shape: Shape) -> Any:
         return graph.symbol("input", float, place)
     fields = range(shape) if isinstance(shape, int) else shape._fields  # type: ignore[attr-defined]
     values = [graph.symbol("input", float, place, i) for i in range(len(fields))]
-    return lift(entries(values)) if isinstance(shape, int) else shape(*values)
+    return lift(entries(values)) if isinstance(shape, int) else shape._make(values)  # type: ignore[attr-defined]
 
 
 def _flatten(result: Any) -> list[Any]:
@@ -178,8 +179,8 @@ class _Settings:
 
     def __getattr__(self, name: str) -> Any:
         original, names, read = self.__source
-        if name.startswith("__") or (isinstance(original, types.ModuleType) and name not in names):
-            raise AttributeError(name)  # A digest would miss its edits.
+        if name not in names and not always_covers(original, name):
+            raise AttributeError(name)
         return vars(self).setdefault(name, read(name))
 
 
@@ -213,7 +214,7 @@ class _Tracer(Translator):
 
     def _method(self, owner: type, name: str) -> Function:
         if issubclass(owner, np.ndarray):
-            return self.callee(getattr(np, name)) if name in library.AS_FUNCTIONS else library.METHODS[name]
+            return library.METHODS.get(name) or self.callee(library.METHOD_FUNCTIONS[name])
         if owner is np.ufunc and name == "reduce":  # As `lambdify` writes And and Or.
             return lambda ufunc, values: functools.reduce(self.callee(ufunc), values)
         if owner is list and name in ("append", "extend", "insert", "pop", "copy"):
