@@ -1,5 +1,6 @@
 """A plant's functions have one right value, in Python and compiled, or are refused by name."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -8,6 +9,7 @@ import re
 import types
 from math import inf, nan
 
+import cloudpickle
 import numba
 import numpy as np
 import pytest
@@ -207,7 +209,7 @@ def test_equations_from_sympy_compile(modules, container):
     a, b = sympy.symbols("a b", real=True)
     pieces = sympy.Piecewise((a, (a > 0) & (b < 1)), (2, (b > 2) | (a < -1)), (sympy.sin(a + b), True))
     entries = [1, pieces, sympy.Max(a, b, 1), sympy.Min(a, 0), abs(a + b), sympy.sign(a), sympy.sin(a + b) / b**2]
-    rates = sympy.lambdify((a, b), container(entries), modules, cse=True)
+    rates = cloudpickle.loads(cloudpickle.dumps(sympy.lambdify((a, b), container(entries), modules, cse=True)))
     states = [(0.5, 0.5), (-2.0, 1.5), (-0.5, 1.5)]
     expected = [np.ravel(rates(*state)) for state in states]
     for found in both_paths(lambda x: rates(x[0], x[1]), states=states):
@@ -305,6 +307,14 @@ def test_identity_covers_all_that_is_read(monkeypatch):
         monkeypatch.setitem(globals(), name, value)
         seen.add(identity(mixture))
     assert len(seen) == 1 + len(changes)
+
+
+def test_identity_survives_the_trip_to_a_worker(tmp_path):
+    pair = collections.namedtuple("Pair", "low high")(1.0, 2.0)
+    sent = plant(cost=lambda x: x[0] * pair.high)
+    (tmp_path / "plant").write_bytes(cloudpickle.dumps(sent))
+    script = "import pickle, signrl_envs.compiling.compiler as c; print(c.identity(pickle.load(open('plant', 'rb'))))"
+    assert python("-c", script).strip() == identity(sent)
 
 
 def test_identity_ignores_the_process_and_the_layout(monkeypatch):

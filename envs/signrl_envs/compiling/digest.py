@@ -19,7 +19,7 @@ from signrl_envs.compiling.origins import GENERATORS, is_installed, is_library
 type Names = tuple[str, ...]
 
 _DEEPEST_OBJECT = 6
-_NO_OPERATORS = ("__init__", "__repr__", "__annotate_func__")
+_NO_OPERATORS = ("__new__", "__init__", "__repr__", "__annotate_func__")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _SYMPY_DUMMY = re.compile(r"Dummy_\d+")  # Numbered in the order that a process makes them.
 

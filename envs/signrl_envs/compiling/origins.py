@@ -28,7 +28,7 @@ def is_library(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         package = home_of(value).partition(".")[0]
         if package in sys.stdlib_module_names:  # A user's own file may be named `wave.py`.
-            return value.__code__.co_filename.startswith((_STANDARD_FOLDER, "<frozen"))
+            return str(value.__globals__.get("__file__")).startswith(_STANDARD_FOLDER)
         return package in _LIBRARIES
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)
@@ -48,4 +48,4 @@ def is_installed(cls: type) -> bool:
 
 
 def is_lambdified(code: types.CodeType) -> bool:
-    return code.co_filename.startswith("<lambdifygenerated")
+    return code.co_name == "_lambdifygenerated"  # Not by its file, which cloudpickle renames.
