@@ -193,7 +193,13 @@ def _run(loop: Feedback, n_steps: int) -> tuple[np.ndarray, np.ndarray, bool]:
     far = _RUN_AWAY * (np.abs(z) + loop.scales(z, loop.act(z)[0])[0]).max()
     states: list[np.ndarray] = []
     actions = []
+    seen: dict[bytes, int] = {}
     while len(states) < n_steps and np.abs(z).max() < far:
+        # A loop at rest soon repeats itself to the last bit, and the remainder of its run is then known.
+        first = seen.setdefault(z.tobytes() + b"".join(map(np.ndarray.tobytes, in_transit)), len(states))
+        if first < len(states):
+            order = np.append(np.arange(first), np.resize(np.arange(first, len(states)), n_steps - first))
+            return np.array(states)[order], np.array(actions)[order], False
         states.append(z)
         action, memory = loop.act(z)
         actions.append(action)

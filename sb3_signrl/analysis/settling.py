@@ -24,32 +24,38 @@ def is_unsettled(played: Trajectories, plant: SampledPlant, scored: np.ndarray) 
     """Whether episodes that all reached their time limit ring or run away in their second half."""
     if played.lengths.min() < _SHORTEST:
         return False
-    states = played.states.copy()
+    states = _along_time(played.states)
     for i in np.flatnonzero(plant.periods):
         states[..., i] = np.unwrap(states[..., i], period=plant.periods[i])
-    errors = played.references - played.outputs
+    references = _along_time(played.references)
+    errors = references - _along_time(played.outputs)
+    actions = _along_time(played.actions)
     driven = any("t" in plant.plant.arguments(role) for role in ("dynamics", "step") if role in plant.plant.functions)
     ringing = []
-    for k, reference in enumerate(played.references):
+    for k, reference in enumerate(references):
         half = slice(len(reference) // 2, None)
         travel = np.ptp(reference[half], axis=0)
         moves = travel.any()
         watched = errors[k] if moves else np.hstack([errors[k], states[k][:, scored]])
         if _explodes(states[k]) or _drifts(watched, travel if moves else 0.0):
             return True
-        action_span = np.ptp(played.actions[k][half], axis=0)
+        action_span = np.ptp(actions[k][half], axis=0)
         wide = (action_span > plant.span / 2).any()
-        # Small cycles are to be expected of a quantiser and of equations that depend on time.
-        excused = not wide and (driven or _hunts(played.observations[k]))
         turns = max([_swings(column) for column in reference[half].T], default=0)
         loads = [step for step in load_changes(played.disturbances[k]) if step >= half.start]
-        signals = np.hstack([watched[1:], played.actions[k]]) if wide else watched
+        signals = np.hstack([watched[1:], actions[k]]) if wide else watched
         # A late load shifts the phase, so the time before it is judged as well.
         stops = {len(signals), *loads[:1]}
         rings = any(_rings(signal[:stop], turns + len(loads)) for signal in signals.T for stop in stops)
-        ringing.append(rings and not excused)
+        # Small cycles are to be expected of a quantiser and of equations that depend on time.
+        ringing.append(rings and (wide or not (driven or _hunts(played.observations[k]))))
     # A relay always cycles. And noise can make an episode or two look periodic.
     return not isinstance(plant.plant.actions, int) and sum(ringing) > len(ringing) / 4
+
+
+def _along_time(signals: np.ndarray) -> np.ndarray:
+    """A copy of signals[episode][step][entry] whose steps lie side by side, which NumPy reduces far faster."""
+    return signals.mT.copy().mT
 
 
 def _drifts(signals: np.ndarray, allowance: np.ndarray | float) -> bool:
