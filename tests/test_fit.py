@@ -122,6 +122,39 @@ def test_a_log_may_begin_in_the_middle_of_a_run():
     assert_finds(found, OVEN.params, rel=0.1)
 
 
+def test_the_input_before_a_log_may_have_been_its_first():
+    rig = OVEN.make(start=[160.0, 181.0], initial_action=80.0).unwrapped
+    u = np.repeat([80.0, 60.0], [40, 60])
+    y = [rig.reset(seed=0)[0]] + [rig.step([power])[0] for power in u]
+    found = fit(OVEN, u, y, params=["gain"])
+    assert found.held_out["y0"] == pytest.approx(100 * (1 - OVEN.sensor_noise / np.std(y)), abs=3)
+
+
+def test_an_offset_that_the_model_lacks_is_reported():
+    u = np.repeat([0.0, 1.0], [40, 260])
+    y = signal.lfilter([0, 0.04], [1, -0.98], u) + np.random.default_rng(0).normal(1.4, 0.02, 300)
+    with pytest.warns(UserWarning, match="any offset"):
+        fit(LAG, u, y, params=["pole", "gain"])
+
+
+def test_a_model_that_falls_out_of_a_magnets_reach_is_scored_before_it_does():
+    magnet = Plant(
+        dynamics=lambda x, u, p: (x[1], 9.81 - p.pull * (u[0] / x[0]) ** 2),
+        cost=lambda: 0.0,
+        observe=lambda x: x[0],
+        params={"pull": 9.81e-4},
+        start=[0.01, 0.0],
+        actions=[(0, 3)],
+        dt=0.002,
+        substeps=2,
+        sensor_noise=5e-6,
+    )
+    held = Case(magnet, (0.85, 1.15), feedback=lambda y, previous: 250 * (y - 0.01) + 1500 * (y - previous))
+    found = fit(magnet.replace(pull=5e-3), *simulate(held, 3000, np.random.default_rng(0)))
+    assert_finds(found, magnet.params, rel=0.01)
+    assert found.held_out["y0"] > 80
+
+
 @pytest.mark.parametrize("n_logs", [3, 6])
 def test_several_logs_share_the_parameters_and_have_their_own_starts(n_logs):
     starts = [[0.3, 0.0], [-0.1, 2.0], [0.0, -1.0]] * (n_logs // 3)
@@ -218,6 +251,7 @@ def test_all_forms_of_a_log_give_the_same_fit():
     y[50] = np.nan
     table = pd.DataFrame({"time": np.arange(200) * 0.02, "gauge [m]": y, "force": u})
     timed = table.set_index(pd.to_timedelta(table["time"], unit="s")).convert_dtypes()
+    noted = table.assign(operator="night shift", position=np.nan).rename(columns={"force": "Force [N]"})
     expected = fit(NAMED, u, y, params="mass").params
     for inputs, outputs, signals in [
         (u[:-1], y, None),
@@ -226,11 +260,15 @@ def test_all_forms_of_a_log_give_the_same_fit():
         (timed["force"], timed["gauge [m]"], None),
         ({"force": u}, {"position": y}, None),
         ([u], [y], ["position"]),
+        (noted, noted, None),
+        (table.to_records(), table.to_records(), None),
+        (table[["time", "force"]].rename(columns=str.upper), {"t": table["time"], "sensor 1": y}, None),
     ]:
         assert fit(NAMED, inputs, outputs, params="mass", signals=signals).params == pytest.approx(expected, rel=1e-4)
 
 
 U, Y = np.sin(np.arange(100.0)), np.cos(np.arange(100.0))
+TIMES = np.arange(100) * SPRING.dt
 
 
 @pytest.mark.parametrize(
@@ -250,6 +288,13 @@ U, Y = np.sin(np.arange(100.0)), np.cos(np.arange(100.0))
         ({"outputs": np.where(np.arange(100) < 5, Y, np.nan)}, "5 values, too few"),
         ({"outputs": pd.Series(Y).drop(40), "inputs": U[1:]}, "by 2 after row 39"),
         ({"outputs": pd.Series(Y, np.arange(100) * 0.1)}, r"`dt` is 0\.02"),
+        ({"outputs": pd.Series(Y, np.arange(100) * -0.02)}, "Sort the rows by time"),
+        ({"outputs": {"time [ms]": np.delete(np.arange(101), 40), "gauge": Y}}, "'time' steps by 1, but by 2"),
+        ({"outputs": pd.Series(Y, TIMES), "inputs": pd.Series(U, TIMES + 1)}, "the same span of time"),
+        ({"outputs": {"gauge": [*Y[1:], "off"]}}, "Column 'gauge' of `outputs` does not hold only real numbers"),
+        ({"outputs": {"gauge": Y, "speed": Y[1:]}}, "columns of the shapes"),
+        ({"outputs": Y[None]}, r"the shape \(1, 100\)"),
+        ({"inputs": pd.DataFrame(np.column_stack([U, Y]), columns=["force"] * 2)}, "2 columns named 'force'"),
         ({"inputs": np.column_stack([U, U])}, r"actions are \['force'\]"),
         ({"inputs": [U, U]}, "list of 2 logs"),
         ({"signals": ["angle"]}, r"Choose from \['gauge', 'position', 'speed'\]"),
@@ -265,6 +310,12 @@ def test_inputs_beyond_the_bounds_are_clipped_as_the_plant_clips_them():
     u, y = simulate(Case(LAG, (-2, 2)), 300, np.random.default_rng(0))
     with pytest.warns(UserWarning, match="outside the plant's `actions`"):
         assert_finds(fit(LAG, u, y, params="gain"), LAG.params, rel=0.01)
+
+
+def test_a_column_in_other_units_is_pointed_to():
+    u, y = log_of(SPRING, 200)
+    with pytest.warns(UserWarning, match=r"has gauge \[mm\], but the plant has gauge \[m\]"):
+        fit(NAMED, u, {"gauge [mm]": y}, params="mass")
 
 
 def test_a_plant_that_cannot_compile_is_refused():

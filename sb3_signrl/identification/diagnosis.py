@@ -9,10 +9,11 @@ from sb3_signrl.identification.validation import Comparison
 
 VAGUE = 0.5  # A standard error of this share of a parameter's size tells next to nothing.
 POOR_FIT = 50.0  # Percent.
+FAIR_FIT = 80.0  # A lower one is suspect too, unless gaps in the inputs explain it.
 OUTLIER = 8.0  # Standard deviations.
 EXACT = 1e-4  # Errors below this share of a signal are those of rounding and integration.
 
-_CHECK = "check the equations, the units, and the parameters that are not fitted."
+_CHECK = "check the equations, the units, any offset, and the parameters that are not fitted."
 
 
 def undetermined(parameters: Parameters, values: np.ndarray, doubt: Uncertainty) -> tuple[tuple[str, ...], list[str]]:
@@ -84,6 +85,7 @@ def misfits(
         is_own = likelihood.columns == j
         is_exact = np.median(deviations[is_own]) < EXACT
         poor = min(POOR_FIT, 100 * (1 - 2 * noise_shares[j]))  # Noise lowers the fit too, through no fault of a model.
+        poor = max(poor, min(FAIR_FIT, 100 * (1 - 3 * whole.expected[j])))
         if not whole.percent[j] >= poor or (doubt.whiteness[j] < 0.5 and not is_exact):
             notes.append(
                 f"The model does not explain {name} down to white noise; its fit is {whole.percent[j]:.0f}%. "

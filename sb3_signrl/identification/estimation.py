@@ -19,7 +19,7 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
     layout = Layout(parameters, plant.sizes.states, len(logs), _spread(logs, channels))
     _check_count(layout, logs)
     search = Search(Predictor(plant, channels, layout.spread), layout, logs)
-    vector = search.run()
+    vector = search.with_likelier_past(search.run())
     doubt = _uncertainty(search, vector)
 
     delay = vector[layout.delay[0]]

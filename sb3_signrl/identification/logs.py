@@ -1,4 +1,4 @@
-"""Takes users' arrays and tables, and says which of the plant's signals their columns are."""
+"""Says which of the plant's signals the columns of users' logs are."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_signrl.identification.tables import FEWEST_SAMPLES, Table, check_together
 from signrl_envs.plant import Plant, Signal
 
 KINDS = ("measurement", "output", "state")
 """What a log may hold, in the order in which a name is looked for."""
-
-FEWEST_SAMPLES = 10
 
 
 class Channel(NamedTuple):
@@ -46,13 +45,11 @@ def read_logs(
     logs = []
     layouts = []
     for input_name, given_inputs, output_name, given_outputs in pairs:
-        u = _actions(plant, input_name, *_table(plant, input_name, given_inputs))
-        y, channels = _signals(plant, output_name, *_table(plant, output_name, given_outputs), signals)
-        if len(y) - len(u) not in (0, 1):
-            raise ValueError(
-                f"`{input_name}` has {len(u)} samples and `{output_name}` has {len(y)}. Give as many outputs as "
-                "inputs, or one more: inputs[k] is applied after outputs[k] is read."
-            )
+        input_table = Table(plant, input_name, given_inputs)
+        output_table = Table(plant, output_name, given_outputs)
+        u = _actions(plant, input_table)
+        y, channels = _signals(plant, output_table, signals)
+        check_together(input_table, output_table)
         logs.append(Log(np.pad(u, [(0, len(y) - len(u)), (0, 0)], mode="edge"), y))  # The last input never acts.
         layouts.append(channels)
     return _aligned(logs, layouts)
@@ -67,62 +64,16 @@ def _is_several(inputs: Any, n_actions: int) -> bool:
     return isinstance(inputs[0], dict) or np.size(inputs[0]) >= max(FEWEST_SAMPLES, n_actions + 1)
 
 
-def _table(plant: Plant, name: str, data: Any) -> tuple[np.ndarray, list[str]]:
-    """The values as [sample][column], and the columns' names without units. They are empty for an array."""
-    labels = list(data) if isinstance(data, dict) else list(getattr(data, "columns", [getattr(data, "name", "")]))
-    try:
-        if isinstance(data, dict):
-            values = np.column_stack(list(data.values())).astype(float)
-        elif hasattr(data, "iloc"):
-            values = data.astype(float).to_numpy()  # pandas' own missing value becomes NaN.
-        else:
-            values = np.ma.filled(np.ma.asarray(data, dtype=float), np.nan)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`{name}` is a {type(data).__name__} that does not hold only numbers ({error}). Give an array or a "
-            "table with a row for each sample, and NaN in any gap. Read a file first, as with pandas.read_csv."
-        ) from None
-    if values.ndim not in (1, 2) or len(values) < FEWEST_SAMPLES:
-        raise ValueError(
-            f"`{name}` has shape {values.shape}. Give a row for each of at least {FEWEST_SAMPLES} samples, "
-            "and a column for each signal. Several logs go in a list."
-        )
-    if np.isinf(values).any():
-        raise ValueError(f"`{name}` is infinite at sample {np.nonzero(np.isinf(values))[0][0]}. Mark a gap with NaN.")
-    if hasattr(data, "iloc"):
-        _check_index(plant, name, data.index.values)
-    values = values.reshape(len(values), -1)
-    names = [Signal.parse(str(label)).name for label in labels]
-    return values, names if len(names) == values.shape[1] else [""] * values.shape[1]
-
-
-def _check_index(plant: Plant, name: str, index: np.ndarray) -> None:
-    """Rows that were dropped, or logged at another rate, would give wrong parameters without a sign."""
-    if index.dtype.kind not in "iufmM":
-        return
-    steps = np.diff(index) / (np.timedelta64(1, "s") if index.dtype.kind in "mM" else 1)
-    usual = np.median(steps)
-    if (uneven := ~(np.abs(steps - usual) < 0.5 * usual)).any():
-        raise ValueError(
-            f"The index of `{name}` steps by {usual:g}, but by {steps[uneven][0]:g} after row {uneven.argmax()}. "
-            "Give evenly spaced samples: reindex the table, so that a missing row is NaN."
-        )
-    is_time = index.dtype.kind == "f" or (index.dtype.kind in "mM" and plant.time_unit == "s")
-    if is_time and plant.dt and abs(steps.mean() / plant.dt - 1) > 0.01:
-        raise ValueError(
-            f"The index of `{name}` steps by {steps.mean():g}, but the plant's `dt` is {plant.dt:g}. "
-            f"Fit `plant.replace(dt={steps.mean():g})`, or drop the index if it is in other units."
-        )
-
-
-def _actions(plant: Plant, name: str, values: np.ndarray, columns: list[str]) -> np.ndarray:
-    names = [signal.name for signal in plant.signals("action")]
-    if set(names) <= set(columns):
-        values = values[:, [columns.index(action) for action in names]]
-    elif len(columns) != len(names) or _is_misplaced(columns, names, names):
-        raise ValueError(
-            f"`{name}` has {_describe(columns)}, but the plant's actions are {names}. Give a column for each."
-        )
+def _actions(plant: Plant, table: Table) -> np.ndarray:
+    name = table.argument
+    actions = plant.signals("action")
+    names = [signal.name for signal in actions]
+    places: list[Any] = [table.find(action) for action in names]
+    if None in places:
+        if len(table.names) != len(names) or any(place not in (None, j) for j, place in enumerate(places)):
+            raise ValueError(f"`{name}` has {table}, but the plant's actions are {names}. Give a column for each.")
+        places = list(range(len(names)))
+    values = table.take(places, actions)
     if (empty := np.isnan(values).all(axis=0)).any():
         raise ValueError(f"`{name}` has only NaN for {names[empty.argmax()]}. Give the input that was applied.")
     low, high = plant.action_bounds
@@ -138,49 +89,51 @@ def _actions(plant: Plant, name: str, values: np.ndarray, columns: list[str]) ->
     return clipped
 
 
-def _signals(
-    plant: Plant, name: str, values: np.ndarray, columns: list[str], signals: Sequence[str] | None
-) -> tuple[np.ndarray, list[Channel]]:
+def _signals(plant: Plant, table: Table, signals: Sequence[str] | None) -> tuple[np.ndarray, list[Channel]]:
     by_kind = {kind: [Channel(kind, i, s) for i, s in enumerate(plant.signals(kind))] for kind in KINDS}
     known: dict[str, Channel] = {}
     for kind in KINDS:
         known |= {channel.signal.name: channel for channel in by_kind[kind] if channel.signal.name not in known}
+    found = _by_name(plant, table, known) if signals is None else _as_stated(table, known, signals)
 
-    if signals is not None:
-        names = [Signal.parse(str(label)).name for label in ([signals] if isinstance(signals, str) else signals)]
-        if not names or len(set(names) & known.keys()) < len(names):
-            raise ValueError(f"`signals` is {signals!r}. Choose from {list(known)}, each at most once.")
-        if set(names) <= set(columns):
-            return values[:, [columns.index(signal) for signal in names]], [known[signal] for signal in names]
-        if len(names) != len(columns):
-            raise ValueError(f"`{name}` has {_describe(columns)}, but `signals` is {signals!r}. Name each column.")
-        return values, [known[signal] for signal in names]
-
-    named = [column for column in columns if column in known]
-    measurements = [channel.signal.name for channel in by_kind["measurement"]]
-    if len(named) == len(set(named)) and (named == columns or set(measurements) <= set(named)):
-        return values[:, [columns.index(column) for column in named]], [known[column] for column in named]
-
-    n = plant.sizes
-    widths = {n.measurements + n.errors + n.integrals: "measurement"} if not any(columns) else {}  # An observation.
-    widths |= {n.errors: "output"}
-    widths |= {n.measurements: "measurement"}
-    channels = by_kind.get(widths.get(len(columns), ""))
-    if not channels or _is_misplaced(columns, [channel.signal.name for channel in channels], list(known)):
+    if not found:
+        n = plant.sizes
+        widths = {} if any(table.names) else {n.measurements + n.errors + n.integrals: "measurement"}  # An observation.
+        widths |= {n.errors: "output"}
+        widths |= {n.measurements: "measurement"}
+        found = dict(enumerate(by_kind.get(widths.get(len(table.names), ""), [])))
+    if not found:
+        measurements = [signal.name for signal in plant.signals("measurement")]
         raise ValueError(
-            f"`{name}` has {_describe(columns)}, but the plant measures {measurements}. Give a column for each, "
+            f"`{table.argument}` has {table}, but the plant measures {measurements}. Give a column for each, "
             f"or name your columns with `signals=[...]`, from {list(known)}."
         )
-    return values[:, : len(channels)], channels
+    return table.take(list(found), [channel.signal for channel in found.values()]), list(found.values())
 
 
-def _is_misplaced(columns: list[str], expected: list[str], known: list[str]) -> bool:
-    """Whether a column has the name of one signal and the place of another."""
-    return any(column in known and column != name for column, name in zip(columns, expected, strict=False))
+def _by_name(plant: Plant, table: Table, known: dict[str, Channel]) -> dict[int, Channel]:
+    """The signal in each column that has the name of one. A state that has an action's name leaves it the column."""
+    actions = [signal.name for signal in plant.signals("action")]
+    found: dict[int, Channel] = {}
+    for name, channel in known.items():
+        j = table.find(name)
+        if j is None or (channel.kind == "state" and name in actions):
+            continue
+        if table.names[j] == name or table.names[j] not in (*known, *actions):
+            found.setdefault(j, channel)
+    return dict(sorted(found.items()))
 
 
-def _describe(columns: list[str]) -> str:
-    return f"the columns {columns}" if any(columns) else f"{len(columns)} column(s)"
+def _as_stated(table: Table, known: dict[str, Channel], signals: Sequence[str]) -> dict[int, Channel]:
+    names = [Signal.parse(str(label)).name for label in ([signals] if isinstance(signals, str) else signals)]
+    if not names or len(set(names) & known.keys()) < len(names):
+        raise ValueError(f"`signals` is {signals!r}. Choose from {list(known)}, each at most once.")
+    places: list[Any] = [table.find(name) for name in names]
+    if None in places:
+        if len(names) != len(table.names):
+            raise ValueError(f"`{table.argument}` has {table}, but `signals` is {signals!r}. Name each column.")
+        places = list(range(len(names)))
+    return {j: known[name] for j, name in zip(places, names, strict=True)}
 
 
 def _aligned(logs: list[Log], layouts: list[list[Channel]]) -> tuple[list[Log], list[Channel]]:

@@ -46,6 +46,8 @@ class Search:
     def on(self, logs: list[Log]) -> Search:
         other = Search(self.predictor, self.layout, logs)
         other.exact.steps[:] = self.exact.steps
+        for own, others in zip(self.exact.logs, other.exact.logs, strict=True):
+            others.inputs[0] = own.inputs[0]
         return other
 
     def run(self) -> np.ndarray:
@@ -60,6 +62,24 @@ class Search:
         if head._is_vague(vector) or not self.exact.level(self.exact.errors(vector[None]))[0] < 1.5:
             return self._explore(vector)  # The head did not tell enough.
         return self._with_enough_substeps(self.polish(vector))
+
+    def with_likelier_past(self, vector: np.ndarray) -> np.ndarray:
+        """A log may begin in the middle of a run. The input before it is then its first, and not `initial_action`."""
+        if not vector[self.layout.delay[0]]:
+            return vector
+        quiet = vector.copy()
+        quiet[self.layout.past] -= 2 * _DECADE
+        is_changed = False
+        for i, log in enumerate(self.exact.logs):
+            alone = Likelihood(self.predictor, self.layout, [log], first=i)
+            given = log.inputs[0].copy()
+            before = alone.deviances(np.array([vector, quiet])).min()
+            log.inputs[0] = log.inputs[1]
+            if alone.deviances(np.array([vector, quiet])).min() < before - BETTER:
+                is_changed = True
+            else:
+                log.inputs[0] = given
+        return self.polish(self.exact.best(np.array([vector, quiet]))) if is_changed else vector
 
     def with_whole_delay(self, vector: np.ndarray) -> np.ndarray:
         rounded = vector.copy()

@@ -7,6 +7,7 @@ import numpy as np
 from sb3_signrl.identification.likelihood import Likelihood
 
 LOST = 1.5  # Times a signal's spread. A stable model, however poor, is never much further off than the mean is.
+FAR = 20.0  # Times the spread. Errors of this size come from a run-away, and not from a poor model.
 NEAR = 0.15  # A prediction is worth scoring if it is expected within this share of the spread.
 
 
@@ -17,6 +18,7 @@ class Comparison(NamedTuple):
     :param firsts: In each log, the first sample that is scored.
     :param percent: For each signal, 100 (1 - root mean square error / standard deviation in the whole logs).
     :param runs_away: Whether a small error in the start grows beyond the signals, even without disturbances.
+    :param expected: For each signal, the share of its spread by which noise and gaps alone put a simulation off.
     """
 
     predictions: list[np.ndarray]
@@ -24,6 +26,7 @@ class Comparison(NamedTuple):
     firsts: list[int]
     percent: np.ndarray
     runs_away: bool
+    expected: np.ndarray
 
     @property
     def method(self) -> str:
@@ -34,29 +37,36 @@ def compare(likelihood: Likelihood, vector: np.ndarray, firsts: list[int]) -> Co
     """A plant that runs away or drifts cannot be simulated for long. It is predicted as far ahead as it can be."""
     spread = likelihood.layout.spread
     lengths = [len(log.outputs) for log in likelihood.logs]
+    measured = np.concatenate([log.outputs for log in likelihood.logs])
+
+    def is_lost(predicted: np.ndarray, deviations: np.ndarray) -> bool:
+        """A nonlinear model may run off to where it is sure of itself, so its errors count as well."""
+        return not (_usual(deviations) < LOST * spread).all() or (_rms(measured - predicted) > FAR * spread).any()
+
     horizon = None
     predicted, deviations = _predict(likelihood, vector, horizon)
-    if not (_usual(deviations) < LOST * spread).all():
+    if is_lost(predicted, deviations):
         horizon = 1
         predicted, deviations = _predict(likelihood, vector, horizon)
         allowed = np.maximum(NEAR * spread, 2 * _usual(deviations))
+        most_error = 2 * np.maximum(allowed, _rms(measured - predicted))
         while 4 * horizon < max(lengths):
             further = _predict(likelihood, vector, 2 * horizon)
-            if not (_usual(further[1]) < allowed).all():
+            errors = np.where(further[1] > 2 * allowed, np.nan, measured - further[0])
+            if not (_usual(further[1]) < allowed).all() or (_rms(errors) > most_error).any():
                 break
             predicted, deviations = further
             horizon *= 2
         predicted[deviations > 2 * allowed] = np.nan  # After a gap, the filter has had nothing to predict from.
 
-    measured = np.concatenate([log.outputs for log in likelihood.logs])
     is_late = np.concatenate([np.arange(length) >= first for length, first in zip(lengths, firsts, strict=True)])
-    squares = (measured - predicted)[is_late] ** 2
-    percent = 100 * (1 - np.sqrt(np.nansum(squares, axis=0) / np.sum(~np.isnan(squares), axis=0)) / spread)
+    percent = 100 * (1 - _rms((measured - predicted)[is_late]) / spread)
 
     calm = vector.copy()
     calm[likelihood.layout.process] = -np.inf
-    runs_away = not (_usual(_predict(likelihood, calm, None)[1]) < LOST * spread).all()
-    return Comparison(np.split(predicted, np.cumsum(lengths)[:-1]), horizon, firsts, percent, runs_away)
+    simulated, doubt = _predict(likelihood, calm, None)
+    predictions = np.split(predicted, np.cumsum(lengths)[:-1])
+    return Comparison(predictions, horizon, firsts, percent, is_lost(simulated, doubt), _rms(doubt) / spread)
 
 
 def _predict(likelihood: Likelihood, vector: np.ndarray, horizon: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -80,3 +90,8 @@ def _predict(likelihood: Likelihood, vector: np.ndarray, horizon: int | None) ->
 def _usual(deviations: np.ndarray) -> np.ndarray:
     """For each signal, a deviation that few samples pass."""
     return np.quantile(deviations, 0.8, axis=0, method="higher")
+
+
+def _rms(errors: np.ndarray) -> np.ndarray:
+    """For each signal, over the samples that have an error."""
+    return np.sqrt(np.nansum(errors**2, axis=0) / np.sum(~np.isnan(errors), axis=0))
