@@ -1,8 +1,8 @@
 """`Plant.from_lti`, against python-control and closed forms."""
 
 import math
+import pickle
 
-import cloudpickle
 import control
 import numpy as np
 import pytest
@@ -189,7 +189,7 @@ def test_mistakes_are_named(system, fields, message):
 
 
 def test_another_sample_time_is_refused_later_too():
-    plant = cloudpickle.loads(cloudpickle.dumps(from_lti(LAG)))
+    plant = pickle.loads(pickle.dumps(from_lti(LAG)))
     with pytest.raises(ValueError, match="Call `from_lti` again"):
         plant.make(dt=0.2)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -39,6 +40,7 @@ MAX_DELAY = 255
 LARGEST_STATE = 1e30  # Beyond this a plant has diverged: observations must fit in float32.
 ENV_SETTINGS = ("start", "reference", "delay", "initial_action", "sensor_noise", "dt", "substeps", "max_cost")
 """What may be changed on a live env, beside the parameters."""
+GENERATED = "<Plant.from_lti>"  # The file name of functions that no module holds.
 
 
 @cache
@@ -58,6 +60,13 @@ class Signal(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} [{self.unit}]" if self.unit else self.name
+
+
+class _ByValue(NamedTuple):
+    function: Function
+
+    def __reduce__(self) -> Any:
+        return cloudpickle.loads, (cloudpickle.dumps(self.function),)
 
 
 def no_cost() -> float:
@@ -201,6 +210,17 @@ class Plant:
         from signrl_envs import lti  # It imports this module, and SciPy.
 
         return lti.plant_from(system, dt, actions, dead_time, gain, fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`pickle` refers to a function by its module, so it could not send a linear model's to another process."""
+        state = dict(vars(self))
+        for role, function in self.functions.items():
+            if getattr(getattr(function, "__code__", None), "co_filename", "") == GENERATED:
+                state[role] = _ByValue(function)
+        return state
+
+    def __copy__(self) -> Plant:
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plant:
         return self  # Gymnasium copies an env's arguments. A copied bound method would miss later edits.

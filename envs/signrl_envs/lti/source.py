@@ -8,6 +8,7 @@ import numpy as np
 
 from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.lti.sampling import Sampled
+from signrl_envs.plant import GENERATED
 
 
 def step(system: Sampled, n_actions: int) -> Function:
@@ -45,5 +46,5 @@ def _function(name: str, arguments: str, result: str) -> Function:
     scope: dict[str, Any] = {"__name__": "__main__"}  # So it is checked and pickled as a user's own function is.
     # Each state is read once, since Numba takes far longer to compile an index than a name.
     reads = "".join(f"    x{i} = x[{i}]\n" for i in dict.fromkeys(re.findall(r"\bx(\d+)", result)))
-    exec(compile(f"def {name}({arguments}):\n{reads}    return {result}", "<Plant.from_lti>", "exec"), scope)
+    exec(compile(f"def {name}({arguments}):\n{reads}    return {result}", GENERATED, "exec"), scope)
     return scope[name]
