@@ -23,6 +23,7 @@ from signrl_envs.simulation.integrals import is_saturated
 from signrl_envs.simulation.simulator import Simulation
 
 _QUIET = 1e-3  # Motion below this share of a signal's scale counts as rest.
+_STILL = 1e-5
 _COARSE = 0.01  # Doubling the substeps may move a pole by this much.
 _RUN_AWAY = 1e9  # A run stops when it has grown by this factor, before the plant's arithmetic overflows.
 
@@ -193,13 +194,11 @@ def _run(loop: Feedback, n_steps: int) -> tuple[np.ndarray, np.ndarray, bool]:
     far = _RUN_AWAY * (np.abs(z) + loop.scales(z, loop.act(z)[0])[0]).max()
     states: list[np.ndarray] = []
     actions = []
-    seen: dict[bytes, int] = {}
+    window = max(n_steps // 10, 100, 2 * delay)
     while len(states) < n_steps and np.abs(z).max() < far:
-        # A loop at rest soon repeats itself to the last bit, and the remainder of its run is then known.
-        first = seen.setdefault(z.tobytes() + b"".join(map(np.ndarray.tobytes, in_transit)), len(states))
-        if first < len(states):
-            order = np.append(np.arange(first), np.resize(np.arange(first, len(states)), n_steps - first))
-            return np.array(states)[order], np.array(actions)[order], False
+        if states and len(states) % window == 0 and _is_still(states, window) and _is_still(actions, window):
+            held = np.minimum(np.arange(n_steps), len(states) - 1)
+            return np.array(states)[held], np.array(actions)[held], False
         states.append(z)
         action, memory = loop.act(z)
         actions.append(action)
@@ -209,6 +208,11 @@ def _run(loop: Feedback, n_steps: int) -> tuple[np.ndarray, np.ndarray, bool]:
             return np.array(states), np.array(actions), True
         z = np.concatenate([following, memory])
     return np.array(states), np.array(actions), False
+
+
+def _is_still(signals: list[np.ndarray], window: int) -> bool:
+    """Whether the last steps hold no more than rounding, so that the rest of a run would show nothing new."""
+    return bool((np.ptp(signals[-window:], axis=0) <= _STILL * np.ptp(signals, axis=0)).all())
 
 
 def _is_cycle(signals: np.ndarray) -> bool:

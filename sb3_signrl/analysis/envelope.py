@@ -23,6 +23,8 @@ from signrl_envs.simulation.calibration import calibrate
 from signrl_envs.simulation.simulator import Simulation
 
 _PRECISION = 1 / 32
+_FAR = 64  # Times the first size tried.
+_LEAP = 16
 
 
 class Margin(NamedTuple):
@@ -187,10 +189,13 @@ def _largest(survives: Callable[[float], bool], start: float, most: float, whole
     good = 0.0
     bad = min(start, most)
     while survives(bad):
-        if bad >= most:
-            return float(most)
         good = bad
-        bad = min(2 * bad, most)
+        if good == _FAR * start and not whole:  # A stable plant survives any push, so doubling would take long.
+            while good < most and survives(min(_LEAP * good, most)):
+                good = min(_LEAP * good, most)
+        if good >= most:
+            return float(most)
+        bad = min(2 * good, most)
     for _ in range(20):
         middle = (good + bad) // 2 if whole else (good + bad) / 2
         if middle == good or bad - good < good * _PRECISION:
