@@ -279,6 +279,12 @@ def test_a_clipped_action_is_graded_by_how_long_it_stays_beyond_its_limit():
     assert peak.graded(played, MASS).tolist() == [4, 2, 0.8]
 
 
+@pytest.mark.parametrize("bound", [0.3, 0.7, 2.0])
+def test_an_action_that_saturates_misses_a_peak_at_its_bound(bound):
+    played = SimpleNamespace(actions=np.full((1, 3, 1), np.float32(bound), float))
+    assert specs.Peak(bound, action=0).ratios(played, MASS) >= 1
+
+
 def test_training_to_specs_resumes_exactly():
     model = SIGNRL(PID(), DEMANDING.make(), seed=0).learn(60_000)
     model.save("half")

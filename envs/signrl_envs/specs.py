@@ -290,6 +290,11 @@ class Peak(TimeSpec):
         signal = getattr(played, f"{chosen.kind}s")[:, :, chosen.places[0]]
         return np.maximum(signal.max(axis=1) - self.about, self.about - signal.min(axis=1))
 
+    def ratios(self, played: Any, plant: Plant) -> np.ndarray:
+        # An action's bounds are float32. Reaching one that is also the limit must miss, whichever way it was rounded.
+        limit = self.limit if self.action is None else min(self.limit, float(np.float32(self.limit)))
+        return self.values(played, plant) / limit
+
     def graded(self, played: Any, plant: Plant) -> np.ndarray:
         if self.action is None:
             return self.ratios(played, plant)
