@@ -4,6 +4,7 @@ CPU time of linear plants, of training to specs, and of the report: `python -m b
 The parts are lti, specs and report.
 """
 
+import subprocess
 import sys
 import tempfile
 import time
@@ -62,6 +63,8 @@ def with_specs():
     plant = motor().replace(specs=[specs.Overshoot(0.05), specs.SettlingTime(5), specs.Peak(0.5, state=1)])
     for name, policy in (("PID", PID()), ("MLP", "MlpPolicy")):
         print(f"three specs against none, {name}:", ratio(policy, plant, motor()))
+    plant = plant.replace(specs=[*plant.specs, specs.Recovery(5, load=0.1, within=0.05)])
+    print("the same and a Recovery, PID:", ratio(PID(), plant, motor()))
 
 
 def oven_report():
@@ -72,6 +75,12 @@ def oven_report():
     print(f"verify, oven: {seconds(lambda: analysis.verify(pi, plant)):.1f} s")
     with tempfile.TemporaryDirectory() as folder:
         print(f"report, oven: {seconds(lambda: report(pi, plant, Path(folder, 'report.html'))):.1f} s")
+        signrl = [sys.executable, "-m", "sb3_signrl"]
+        train = ["train", f"{oven.__file__}:make_env", "--steps", "3e6", "--out", "run"]
+        subprocess.run([*signrl, *train], cwd=folder, check=True, capture_output=True)
+        start = time.perf_counter()
+        subprocess.run([*signrl, "report", "run"], cwd=folder, check=True, capture_output=True)
+        print(f"`signrl report`, oven without specs, wall time with imports: {time.perf_counter() - start:.1f} s")
 
 
 PARTS = {"lti": lti, "specs": with_specs, "report": oven_report}

@@ -40,6 +40,7 @@ MAX_DELAY = 255
 LARGEST_STATE = 1e30  # Beyond this a plant has diverged: observations must fit in float32.
 ENV_SETTINGS = ("start", "reference", "delay", "initial_action", "sensor_noise", "dt", "substeps", "max_cost")
 """What may be changed on a live env, beside the parameters."""
+UNNAMED = "Plant-v0"  # The id of an env that `make` gives.
 GENERATED = "<Plant.from_lti>"  # The file name of functions that no module holds.
 
 
@@ -241,7 +242,7 @@ class Plant:
         """A Gymnasium env of this plant, with any `changes` as for `replace`."""
         if max_episode_steps is not None:
             changes["max_steps"] = max_episode_steps
-        return gym.make(self.replace(**changes)._spec("Plant-v0"), render_mode=render_mode)
+        return gym.make(self.replace(**changes)._spec(UNNAMED), render_mode=render_mode)
 
     def register(self, env_id: str) -> None:
         """Make this plant known to `gym.make` and to the command line."""

@@ -148,7 +148,9 @@ def show_reports(env: str, reports: dict[str, Any]) -> None:
     columns = {name: dict(report) for name, report in reports.items()}
     for column in columns.values():
         for signal, row in column.pop("signals", {}).items():
-            column |= {f"{signal} {key}": value for key, value in row.items()}
+            column |= {f"{signal} {key}": value for key, value in row.items() if key != "unit"}
+            if "unit" in row:
+                column[f"{signal} steady_state_error [{row['unit']}]"] = column.pop(f"{signal} steady_state_error")
     common.show(env, columns)
 
 

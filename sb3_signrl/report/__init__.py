@@ -11,7 +11,7 @@ from sb3_signrl.report import page, sections
 from sb3_signrl.report.page import Block, Section, Verdict
 from sb3_signrl.report.study import Study
 from sb3_signrl.saving import write_atomically
-from signrl_envs import Plant
+from signrl_envs.plant import UNNAMED, Plant
 
 __all__ = ["Verdict", "report"]
 
@@ -33,7 +33,7 @@ def report(
     :param baseline: Another controller, which plays the same episodes.
     :param seed: Of the first episode. SIGNRL trains on seeds below the default.
     :param vec_normalize: The controller's statistics, if they are neither in its file nor in its env.
-    :param title: By default, the env's id.
+    :param title: By default, the env's id, if it has one of its own.
     """
     if not isinstance(env, Plant | gym.Env):
         raise ValueError(f"`env` is {env!r}. Give a Plant or one Gymnasium env, such as gym.make('Pendulum-v1').")
@@ -41,7 +41,8 @@ def report(
     study = Study(controller, env, baseline, seed, vec_normalize)
     parts = [_section(name, write, study) for name, write in sections.SECTIONS.items()]
     verdict = sections.verdict(study)
-    title = title or (env.spec.id if env.spec else type(env.unwrapped).__name__)
+    name = env.spec.id if env.spec else type(env.unwrapped).__name__
+    title = title or ("" if name == UNNAMED else name)
     write_atomically(out, page.render(title, verdict, parts).encode())
     return verdict
 

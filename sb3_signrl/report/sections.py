@@ -183,6 +183,8 @@ def envelope(study: Study) -> Iterator[Block]:
         raise ValueError("Even on the nominal plant, some long episodes end early, keep ringing or run away.")
     caption = 'The most that 8 long episodes all survive, one change at a time. ">" marks a search that met no failure.'
     yield Picture(plots.plot_envelope(found), caption)
+    if not study.plant.failed:
+        yield "The plant has no `failed`, so any episode survives that neither rings nor runs away, whatever its error."
 
 
 def learning_curve(study: Study) -> Iterator[Block]:
@@ -190,9 +192,9 @@ def learning_curve(study: Study) -> Iterator[Block]:
         raise ValueError(
             "The controller holds no record of its training. Only SIGNRL keeps one, and older files do not."
         )
-    yield Picture(
-        plots.plot_learning_curve(curve), "The return of the best controller so far, as training measured it."
-    )
+    fines = ", less its fines for missed specs" if study.is_plant and study.plant.specs else ""
+    caption = f"The return of the best controller so far, as training measured it{fines}."
+    yield Picture(plots.plot_learning_curve(curve), caption)
 
 
 def c_size(study: Study) -> Iterator[Block]:

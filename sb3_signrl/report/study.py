@@ -8,7 +8,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_signrl import analysis
 from sb3_signrl.analysis import ClosedLoop, Trajectories
-from sb3_signrl.trained.models import as_model
+from sb3_signrl.analysis.wrappers import frozen_copy
+from sb3_signrl.linear.sampled import machine_code
+from sb3_signrl.trained.models import FunctionModel, as_model
 from signrl_envs import Plant, PlantEnv
 
 N_EPISODES = 20
@@ -36,6 +38,8 @@ class Study:
             self.entrants.append(Entrant("baseline", self.baseline, None))
         self.labels = [entrant.label for entrant in self.entrants]
         self.is_plant = isinstance(env.unwrapped, PlantEnv)
+        if self.is_plant and any(isinstance(entrant.model, FunctionModel) for entrant in self.entrants):
+            self.env = env = _with_machine_code(env)
         # Played at once: a controller that does not fit the env is a mistake, and gets no page.
         self.episodes = self.play(env, N_EPISODES if self.is_plant else N_EPISODES // 4)
 
@@ -74,3 +78,11 @@ class Study:
         except ValueError as refusal:
             return f"The baseline is left out. {refusal}"
         return loop.linear or f"The baseline is left out: it has no equilibrium. Its run ends as: {loop.verdict}."
+
+
+def _with_machine_code(env: gym.Env) -> gym.Env:
+    """A copy whose plant is compiled, if it can be. Otherwise a controller in Python would step it in Python too."""
+    env = frozen_copy(env)
+    simulation = env.unwrapped.simulation  # type: ignore[attr-defined]
+    simulation.code = simulation.code or machine_code(simulation.plant, simulation.settings())
+    return env
