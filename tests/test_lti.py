@@ -188,6 +188,13 @@ def test_mistakes_are_named(system, fields, message):
         from_lti(system, **fields)
 
 
+def test_outputs_that_are_states_have_their_names():
+    cart = control.ss([[0, 1], [0, -1]], [[0], [1]], [[0, 1], [1, 0]], 0)
+    plant = from_lti(cart, state_names=["position [m]", "speed [m/s]"], reference=0.5)
+    assert plant.observation_names == ["speed [m/s]", "position [m]", "speed error [m/s]"]
+    assert from_lti(cart, reference=0.5).observation_names == ["y0", "y1", "error0"]
+
+
 def test_another_sample_time_is_refused_later_too():
     plant = pickle.loads(pickle.dumps(from_lti(LAG)))
     with pytest.raises(ValueError, match="Call `from_lti` again"):

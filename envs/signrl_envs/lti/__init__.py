@@ -44,9 +44,10 @@ def plant_from(system: Any, dt: float | None, actions: Any, dead_time: Any, gain
         initial_action=fields.pop("initial_action", None),
     )
     fields["start"] = _start(model, sampled, bare, fields.get("start"))
-    fields["state_names"] = _state_names(system, model, sampled, fields.get("state_names"))
+    given_names = fields.get("state_names") or reading.labels(system, "state")
+    fields["state_names"] = _state_names(model, sampled, given_names)
     fields.setdefault("action_names", reading.labels(system, "input")[:n_actions])
-    names = reading.labels(system, "output")
+    names = reading.labels(system, "output") or _shown_states(model, given_names)
     if "output" not in fields:
         names = fields.get("output_names") or names
     if "observe" not in fields:
@@ -164,11 +165,18 @@ def _start(model: Model, sampled: Sampled, plant: Plant, given: Any) -> list[Any
     return [*([given] * n if _is_lone(given) else given), *start[n:]]
 
 
-def _state_names(system: Any, model: Model, sampled: Sampled, given: Any) -> list[str]:
+def _state_names(model: Model, sampled: Sampled, names: Any) -> list[str]:
     """Those that the user's model does not have begin with an underscore, so plots leave them out."""
     n = len(model.a) if model.is_state_space else 0
-    names = given or reading.labels(system, "state")
     if names and (isinstance(names, str) or len(names) != n):
         raise ValueError(f"`state_names` is {names!r}, but `system` has {n} states of its own. Give a name for each.")
     names = names or [f"x{i}" for i in range(n)]
     return [*names, *(f"_z{i}" for i in range(len(sampled.a) - n))]
+
+
+def _shown_states(model: Model, state_names: Any) -> list[str]:
+    """The outputs' names, if each is a different one of the named states."""
+    places = model.c.argmax(axis=1) if len(state_names) else []
+    if len(set(places)) != len(model.c) or model.d.any() or (model.c != np.eye(len(model.a))[places]).any():
+        return []
+    return [state_names[i] for i in places]
