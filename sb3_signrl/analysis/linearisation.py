@@ -127,6 +127,18 @@ def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisat
     def drift(point: np.ndarray) -> np.ndarray:
         return loop.change(point) * ~cyclic
 
+    def refined(point: np.ndarray, linear: Linearisation) -> np.ndarray:
+        """After further steps on the same slopes, which cost far less than new ones, for as long as they pay."""
+        change = drift(point)
+        while True:
+            trial = point + linear.subspace.basis @ newton_step(linear, change)[0]
+            left = drift(trial)
+            if not np.linalg.norm(left / linear.scale) < np.linalg.norm(change / linear.scale) / 2:
+                return point
+            point = trial
+            change = left
+
+    shortest = 1e-6 if loop.control.is_float64 else 1e-4  # Shorter steps would follow the rounding.
     for _ in range(20):
         linear = linearise(loop, z, cyclic)
         if linear is None:
@@ -134,12 +146,12 @@ def equilibrium(loop: Feedback, z: np.ndarray, cyclic: np.ndarray) -> Linearisat
         cyclic = linear.cyclic
         basis = linear.subspace.basis
         change = drift(z)
-        residual = change / linear.scale
+        residual = np.linalg.norm(change / linear.scale)
         newton, unexplained = newton_step(linear, change)
         for damping in 0.5 ** np.arange(12):
             trial = z + damping * basis @ newton
-            if np.linalg.norm(drift(trial) / linear.scale) < np.linalg.norm(residual) and np.abs(newton).max() > 1e-6:
-                z = trial
+            if np.abs(newton).max() > shortest and np.linalg.norm(drift(trial) / linear.scale) < residual:
+                z = refined(trial, linear)
                 break
         else:
             # A policy's float32 leaves a residual, but none that a small step could not explain.
