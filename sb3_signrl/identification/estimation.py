@@ -25,7 +25,11 @@ def estimate(plant: Plant, parameters: Parameters, logs: list[Log], channels: li
     delay = vector[layout.delay[0]]
     is_between_samples = abs(delay - round(delay)) > max(3 * math.sqrt(doubt.covariance[-1, -1]), 0.05)
     if search.has_fractions and not is_between_samples:
+        before = parameters.values(vector[layout.params])
         vector = search.with_whole_delay(vector)
+        # The nearest whole delay may be the wrong one, so the move that it brings is in doubt too.
+        move = np.append(parameters.values(vector[layout.params]) - before, 0.0)
+        doubt = doubt._replace(covariance=doubt.covariance + np.outer(move, move))
 
     names = [*parameters.names, DELAY]
     values = np.append(parameters.values(vector[layout.params]), delay)
