@@ -193,7 +193,7 @@ def _run(loop: Feedback, n_steps: int) -> tuple[np.ndarray, np.ndarray, bool]:
     in_transit = deque([plant.plant.initial_action_range.mean(axis=0)] * delay)
     far = _RUN_AWAY * (np.abs(z) + loop.scales(z, loop.act(z)[0])[0]).max()
     states: list[np.ndarray] = []
-    actions = []
+    actions: list[np.ndarray] = []
     window = max(n_steps // 10, 100, 2 * delay)
     while len(states) < n_steps and np.abs(z).max() < far:
         if states and len(states) % window == 0 and _is_still(states, window) and _is_still(actions, window):

@@ -176,7 +176,7 @@ def _state_names(model: Model, sampled: Sampled, names: Any) -> list[str]:
 
 def _shown_states(model: Model, state_names: Any) -> list[str]:
     """The outputs' names, if each is a different one of the named states."""
-    places = model.c.argmax(axis=1) if len(state_names) else []
+    places: Any = model.c.argmax(axis=1) if len(state_names) else []
     if len(set(places)) != len(model.c) or model.d.any() or (model.c != np.eye(len(model.a))[places]).any():
         return []
     return [state_names[i] for i in places]
