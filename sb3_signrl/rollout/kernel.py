@@ -54,10 +54,19 @@ def _n_running(b: Block, n_steps: int) -> float:
 @inline
 def _trace(b: Block, first: int, stop: int, jobs: np.ndarray, trace: np.ndarray, offset: int) -> None:
     """Of the busy lanes in this range. It takes no slices, whose reference counts would cost more than a step."""
+    middle = first  # Up to here the lanes hold consecutive jobs at one step, so each signal is one vector copy.
+    while middle < stop and jobs[first] >= 0 and jobs[middle] - middle == jobs[first] - first:
+        if b.step[0, middle] != b.step[0, first]:
+            break
+        middle += 1
+    shared_step = np.uint64(b.step[0, first])
+    first_job = np.uint64(offset + max(jobs[first], 0))
     column = 0
     for field in (b.traced[0], b.traced[1], b.traced[2], b.frame.observation, b.frame.action, b.disturbance):
         for i in range(len(field)):
-            for k in range(np.uint64(first), np.uint64(stop)):
+            for k in range(np.uint64(middle - first)):
+                trace[column, shared_step, first_job + k] = field[i, np.uint64(first) + k]
+            for k in range(np.uint64(middle), np.uint64(stop)):
                 if jobs[k] >= 0:
                     trace[column, np.uint64(b.step[0, k]), np.uint64(offset + jobs[k])] = field[i, k]
             column += 1
@@ -144,7 +153,7 @@ def play(
             add_events(events, 0, b.seed, b.step[0], b.disturbance)
         if len(trace):
             _trace(b, 0, LANES, jobs, trace, offset)
-        if call(b.code, (b.record, STEP, LANES)):
+        if call(b.code, (b.record, STEP, min(len(seeds), LANES))):
             return RAISED
         reward = alive * load(b.reward, 0)
         discount = load(b.sums, DISCOUNT)
