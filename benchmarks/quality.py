@@ -2,7 +2,7 @@
 How good the trained policies are: `python -m benchmarks.quality [cartpole] [classic] [physics] [ablation] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 3000 and reported on seeds from 3000.
+Defaults are tuned on seeds below 6000 and reported on seeds from 6000.
 """
 
 import argparse
@@ -55,6 +55,8 @@ VARIANTS = {
     "no restless start": {"generation._survival_reward": lambda *_: 0.0},
     "no refining": {"attempt.SCHEDULES": {phase: one._replace(length=math.inf) for phase, one in SCHEDULES.items()}},
     "no whitening": {"whitening.FIRST_RATE": 0.0, "whitening.RATE": 0.0, "whitening.SLOWEST_RATE": 0.0},
+    "no covariance": {"covariance.RATE": 0.0, "starts.REFINING_RATE": 0.0},
+    "no searched limits": {"saturation.STRIDE": 0.0},
     "no step-size rule": {"attempt.STEP_SIZE_RATE": 0.0},
     "no cooling on lost matches": {"attempt.SETBACK_COOLING": 1.0},
     "no restarts": {"restarts": False},
@@ -199,7 +201,7 @@ if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (cartpole, classic, physics, ablation, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", choices=list(suites))
-    parser.add_argument("--first-seed", type=int, default=3000)
+    parser.add_argument("--first-seed", type=int, default=6000)
     parser.add_argument("--seeds", type=int, help="how many, in place of each suite's own number")
     parser.add_argument("--envs", nargs="+", choices=[*CLASSIC, *PHYSICS], help="only these, in classic and physics")
     parser.add_argument("--jobs", type=int, default=n_cores(), help="processes")

@@ -443,7 +443,7 @@ def test_an_activation_is_torchs_when_compiled_and_exported(name):
     (found,) = session(export(model, ".", "onnx")[0]).run(None, {"observation": observations})
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
-    law, _ = controller.linear_law()
+    law = controller.linear_law().weights
     controller.input_weights(law)[0] = 1 / 16
     model.policy.load_from_vector(law)
     assert model.policy.outputs(torch.tensor([[-1.0], [0.0], [1.0]])).ravel().tolist() == pytest.approx(
@@ -451,7 +451,6 @@ def test_an_activation_is_torchs_when_compiled_and_exported(name):
     )
 
 
-@pytest.mark.slow
 def test_an_activation_reaches_a_new_process():
     def train(venv):
         with contextlib.closing(venv):

@@ -12,7 +12,7 @@ from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.controllers.tally import count_steps, empty_tallies
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import contest, trial
-from sb3_signrl.search.attempt import STEP_SIZE_RATE, SUCCESS_RATE, Phase
+from sb3_signrl.search.attempt import SCHEDULES, STEP_SIZE_RATE, Phase
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.trial import Layout
@@ -41,7 +41,7 @@ def test_input_scales_follow_the_ratios_of_the_deviations_but_not_their_level():
 def test_the_step_size_follows_the_share_of_particles_that_beat_their_leader(scores, success):
     attempt = SIGNRL("MlpPolicy", Target(), seed=0).search_state.main
     attempt = attempt._replace(phase=Phase.REFINING, step_size=0.5)
-    expected = 0.5 * math.exp(STEP_SIZE_RATE * (success - SUCCESS_RATE))
+    expected = 0.5 * math.exp(STEP_SIZE_RATE * (success - SCHEDULES[Phase.WIDE].success))
     assert attempt.adapt_step_size(np.array(scores), 0.0).step_size == pytest.approx(expected)
 
 

@@ -64,7 +64,7 @@ def test_silent_and_equal_signals_get_bounded_steps():
 
 def test_a_linear_start_holds_a_linear_law(model):
     controller = model.policy.lower().controller
-    weights, n_rows = controller.linear_law()
+    weights, n_rows, _ = controller.linear_law()
     assert n_rows == 1 and not outputs(model, weights).any()
     places = controller.matrices()[0][0]
     law = np.float32([0.3, -0.5, 0.2, 0.1])
@@ -81,7 +81,11 @@ def test_the_leader_acts_as_before_when_its_swarm_is_whitened_anew(model):
     attempt = model.learn(max_generations=5).search_state.main
     attempt = attempt._replace(swarm=attempt.swarm._replace(leader=attempt.swarm.position[3]))
     controller = model.policy.lower().controller
-    after = attempt.rewhitened(controller, SIGNALS)
+    after = attempt.recentred()
+    activity = controller.activity(after.whitening.origin, SIGNALS, SIGNALS[:, :0])
+    covariance = after.covariance.fit(after.swarm.position, np.arange(27.0))
+    after = after._replace(whitening=after.whitening.fit(activity, SIGNALS), covariance=covariance)
+    assert not np.allclose(after.covariance.basis, attempt.covariance.basis)
     assert not np.allclose(after.whitening.shapes[0].basis, attempt.whitening.shapes[0].basis)
     np.testing.assert_equal(*(one.decode(controller, one.swarm.leader[None]) for one in (attempt, after)))
 

@@ -72,6 +72,7 @@ class LinearLaw(NamedTuple):
 
     weights: np.ndarray  # Those of the law that has no gain.
     n_rows: int
+    exits: np.ndarray  # For each row, the place of the weight that leads its unit to the output, if it can saturate.
 
 
 def step(structure: Any, head: Head, frame: Frame) -> Any:

@@ -110,6 +110,7 @@ class Network(Controller):
         if min(hidden, default=n_outputs) < n_outputs:
             return None
         weights = np.zeros(self.n_layer_weights, np.float32)
+        exits = np.empty(0, int)
         if hidden:
             (_, first_biases), *middle, (last, last_biases) = self.layers(weights)
             rest = ACTIVATIONS[self.activation].straight_at
@@ -120,7 +121,9 @@ class Network(Controller):
                 biases[:n_outputs] = rest - value / slope
             np.fill_diagonal(last, 1 / (slope * NEARLY_LINEAR))
             last_biases -= value / (slope * NEARLY_LINEAR)
-        return LinearLaw(weights, n_outputs)
+            if rest == value == 0:
+                exits = self.layers(np.arange(self.n_layer_weights))[-1][0].diagonal().copy()
+        return LinearLaw(weights, n_outputs, exits)
 
     def graph(self, g: Any, weights: np.ndarray, inputs: Any, memory: Any) -> tuple[Any, Any]:
         return self.layers_graph(g, weights, self.limited(g, inputs)), memory

@@ -11,13 +11,13 @@ from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.saturation import Saturation
 from sb3_signrl.search.swarm import SwarmState
 from sb3_signrl.search.whitening import Whitening
 
-SUCCESS_RATE = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
 STEP_SIZE_RATE = 0.3
 GREED_HALVES = 75.0  # At this age.
-SETBACK_COOLING = 0.75  # Large steps see through noise, until their own noise keeps the leader from winning.
+SETBACK_COOLING = 0.9  # Large steps see through noise, until their own noise keeps the leader from winning.
 SMALLEST_STEP = 1e-4
 STALL_AGE = 50  # A phase has at least this many generations.
 
@@ -43,6 +43,7 @@ class Schedule(NamedTuple):
     patience: float = 1.5  # It has stalled once its steps grow by this factor with no improvement that matters.
     first_greed: float = 2.0  # The power of the leads that weigh the leader's blend.
     last_greed: float = 2.0
+    success: float = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
 
 
 SCHEDULES = {
@@ -50,9 +51,10 @@ SCHEDULES = {
     Phase.WIDE: Schedule(
         1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
-    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=25, length=100, overtime=5),
+    # A mean of many bests can use longer steps than one best can.
+    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=50, length=100, overtime=5, success=0.1),
     Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.2, largest_step=2.0, annealing_age=300, length=math.inf),
+    Phase.REFINING: Schedule(0.2, largest_step=2.0, annealing_age=300, length=math.inf, patience=2.0),
 }
 
 
@@ -68,7 +70,8 @@ class Attempt(NamedTuple):
     phase_began: int = 0  # At this age.
     n_setbacks: int = 0  # The matches that its leader has lost while it is refined.
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
-    covariance: Covariance | None = None  # Only in tuning.
+    covariance: Covariance | None = None  # It shapes the coordinates before either of those reads them.
+    saturation: Saturation | None = None  # Only of a linear law.
 
     @property
     def schedule(self) -> Schedule:
@@ -104,10 +107,14 @@ class Attempt(NamedTuple):
         """A row for each position, and some more that are left to fill."""
         n = len(positions) + n_spare
         weights = np.empty((n, len(self.genome.origin)), np.float32)
+        if self.covariance:
+            positions = self.covariance.apply(positions)
         if self.whitening:
             self.whitening.decode(positions, weights)
         else:
-            self.genome.decode(controller, self.covariance.apply(positions) if self.covariance else positions, weights)
+            self.genome.decode(controller, positions, weights)
+        if self.saturation:
+            self.saturation.apply(positions, weights)
         _, _, mean, input_scale = self.normalizer
         return Parameters(weights, mean[None].repeat(n, 0), input_scale[None].repeat(n, 0))
 
@@ -115,39 +122,21 @@ class Attempt(NamedTuple):
         """A tie is half a success, so that steps grow on a plateau."""
         schedule = self.schedule
         wins = np.count_nonzero(scores > leader_score) + np.count_nonzero(scores == leader_score) / 2
-        step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - SUCCESS_RATE))
+        step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - schedule.success))
         smallest = schedule.first_step / (1 + (self.phase_age / schedule.annealing_age) ** 2)
         smallest *= SETBACK_COOLING**self.n_setbacks
         return self._replace(step_size=min(max(step_size, smallest, SMALLEST_STEP), schedule.largest_step))
 
-    def rewhitened(self, controller: Controller, samples: np.ndarray) -> Attempt:
-        """Follow these sampled observations and memories. The origin moves to the leader, so that it acts as before."""
-        assert self.whitening
+    def recentred(self) -> Attempt:
+        """The origin moves to the leader, which then acts as before when the steps change their shape."""
         swarm = self.swarm
-        leader = self.decode(controller, swarm.leader[None])
-        inputs, memory = _normalised(leader, samples)
-        whitening = self.whitening._replace(origin=leader.weights[0])
-        if len(inputs):
-            whitening = whitening.fit(controller.activity(whitening.origin, inputs, memory), inputs)
-        return self._replace(swarm=_centred(swarm), whitening=whitening)
-
-    def reshaped(self, positions: np.ndarray, scores: np.ndarray) -> Attempt:
-        """Follow the scores of the positions that the swarm has just left."""
-        assert self.covariance
-        covariance = self.covariance.fit(positions, scores[: len(positions)], self.swarm.leader)
-        return self._replace(swarm=_centred(self.swarm), covariance=covariance)
-
-
-def _centred(swarm: SwarmState) -> SwarmState:
-    return swarm._replace(
-        position=swarm.position - swarm.leader,
-        best_position=swarm.best_position - swarm.leader,
-        leader=np.zeros_like(swarm.leader),
-    )
-
-
-def _normalised(parameters: Parameters, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and the memory of each sample that is sound."""
-    n_inputs = parameters.mean.shape[1]
-    samples = samples[np.abs(samples).max(axis=1) < 1e30]
-    return (samples[:, :n_inputs] - parameters.mean) * parameters.input_scale, samples[:, n_inputs:]
+        centred = swarm._replace(
+            position=swarm.position - swarm.leader,
+            best_position=swarm.best_position - swarm.leader,
+            leader=np.zeros(len(swarm.leader), np.float32),
+        )
+        if not self.whitening:
+            return self._replace(swarm=centred, covariance=self.covariance and self.covariance.moved_to(swarm.leader))
+        leader = self.covariance.apply(swarm.leader[None])[0] if self.covariance else swarm.leader
+        saturation = self.saturation and self.saturation.moved_to(leader)
+        return self._replace(swarm=centred, whitening=self.whitening.moved_to(leader), saturation=saturation)

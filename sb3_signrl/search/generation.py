@@ -7,7 +7,7 @@ import numpy as np
 from sb3_signrl.checks import check_memory
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Lowered, Parameters
-from sb3_signrl.controllers.tally import first_observations, samples
+from sb3_signrl.controllers.tally import first_observations
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import contest, restarts
 from sb3_signrl.search.attempt import Attempt, Phase
@@ -21,7 +21,7 @@ from sb3_signrl.search.trial import BEST, LEADER, RANKING, RIVAL, SURVEY, Layout
 SURVEY_EPISODES = 8  # They measure the observations before the first generation.
 SURVEY_STEPS = 12  # The latest step that they sample.
 STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
-MOST_EPISODES = 16  # ...up to this many episodes.
+MOST_EPISODES = 4  # ...up to this many episodes.
 TUNING_AGE_PER_EPISODE = 20
 RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
@@ -203,9 +203,16 @@ class Search:
         positions = attempt.swarm.position
         swarm = self.swarm.tell(attempt.swarm, scores, attempt.step_size, attempt.greed)
         attempt = attempt._replace(swarm=swarm, normalizer=normalizer, episode_length=_mean_length(episodes))
-        if attempt.whitening:
-            return attempt.rewhitened(self.controller, samples(episodes.tallies, len(self.measured)))
-        return attempt.reshaped(positions, scores) if attempt.covariance else attempt
+        if not (attempt.whitening or attempt.covariance):
+            return attempt
+        attempt = attempt.recentred()
+        covariance = attempt.covariance and attempt.covariance.fit(positions, scores[: len(positions)])
+        whitening = attempt.whitening
+        if whitening and attempt.phase_age % whitening.period == 0:
+            inputs, memory = normalizer.sampled(episodes)
+            if len(inputs):
+                whitening = whitening.fit(self.controller.activity(whitening.origin, inputs, memory), inputs)
+        return attempt._replace(covariance=covariance, whitening=whitening)
 
     def _after_match(self, state: SearchState, scouting: bool, trial: Trial, episodes: Episodes) -> SearchState:
         attempt = state.scout if scouting and state.scout else state.main

@@ -41,6 +41,13 @@ class Normalizer(NamedTuple):
         _set_scales(moments.mean, _deviations(moments, self.spread), measured, *new[1:])
         return new
 
+    def sampled(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
+        """The normalised inputs and the memory at each sampled step that is sound."""
+        n = len(self.mean)
+        rows = samples(episodes.tallies, n)
+        rows = rows[np.abs(rows).max(axis=1) < 1e30]
+        return (rows[:, :n] - self.mean) * self.input_scale, rows[:, n:]
+
     def of_early_steps(self, episodes: Episodes, measured: np.ndarray) -> Normalizer:
         """From the starts and the sampled steps, where these differ. An unstable plant has not yet run away there."""
         n = len(measured)

@@ -37,7 +37,7 @@ def after_main(state: SearchState, steps: int) -> SearchState:
     elif main.has_stalled or (scout.phase == Phase.RESTLESS and main.swarm.age >= OPENING):
         share = STALLED_SHARE
     elif main.phase == Phase.REFINING:
-        share = LATER_SHARE
+        share = LATER_SHARE if state.n_beaten < MOST_BEATEN else TRAILING_SHARE
     elif main.phase == scout.phase == Phase.WIDE and not scout.swarm.age:
         share = 0.0
     elif scout.phase == Phase.WIDE and gap > main.record.scale:

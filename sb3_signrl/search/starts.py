@@ -16,15 +16,17 @@ from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.saturation import HIGH_LIMIT, LOW_LIMIT, Saturation
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import FEATURES, START, START_VELOCITY, Swarm, uniform
 from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 
 WARM_AGE = 100
-WARM_SETBACKS = 5  # Given weights are taken to be good, so refining begins with small steps.
+WARM_SETBACKS = 14  # Given weights are taken to be good, so refining begins with small steps.
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
+REFINING_RATE = 0.005  # Of the covariance. The few stiffest directions show even among many.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
 
 
@@ -47,19 +49,28 @@ class Starts:
 
     def nth(self, n: int, key: int, state: SearchState) -> Attempt:
         """Number 0 is the first main swarm, and the others are its scouts."""
-        opening = [Phase.WIDE]
-        if self.law and self.controller.head.kind == SQUASH:  # Choices have no gentle law to start from.
-            opening += [Phase.RESTLESS, Phase.LINEAR] if state.survival_reward else [Phase.LINEAR]
-        if (self.law and self.settings.initial_weights == "linear") or (
-            self.law and self.controller.head.kind != SQUASH and n == 2
-        ):
-            attempt = self.linear(key, state.early_survey, Phase.LINEAR)
-        elif 0 < n < len(opening):
-            attempt = self.linear(key, state.early_survey, opening[n])
-        else:
-            n_wide = max(n - len(opening) + 1, 0)
+        opening = self._opening(state)
+        phase, limit = opening[n] if n < len(opening) else (Phase.WIDE, 0.0)
+        if self.law and self.settings.initial_weights == "linear":
+            phase, limit = Phase.LINEAR, HIGH_LIMIT
+        if phase == Phase.WIDE:
+            n_wide = n - sum(earlier != Phase.WIDE for earlier, _ in opening[:n])
             attempt = self.wide(key, state.survey, adapt_scales=n_wide % SCALED_EVERY == 0)
+        else:
+            attempt = self.linear(key, state.early_survey, phase, limit)
         return attempt._replace(episode_length=state.main.episode_length)
+
+    def _opening(self, state: SearchState) -> list[tuple[Phase, float]]:
+        """The first starts, each with its law's first limit. Later ones are wide."""
+        wide = [(Phase.WIDE, 0.0)]
+        linear = [(Phase.LINEAR, HIGH_LIMIT)]
+        if not self.law:
+            return wide
+        if self.controller.head.kind != SQUASH:  # Choices have no gentle law to start from.
+            return wide + wide + linear
+        if self.controller.n_memory:  # Only refining tunes the filter, and a scout would be dropped before that paid.
+            return [(Phase.LINEAR, LOW_LIMIT), *linear] if len(self.law.exits) else linear
+        return wide + ([(Phase.RESTLESS, HIGH_LIMIT)] if state.survival_reward else []) + linear
 
     def wide(self, key: int, normalizer: Normalizer, adapt_scales: bool = True) -> Attempt:
         genome = self.genome._replace(rate=self.genome.rate * adapt_scales)
@@ -75,14 +86,18 @@ class Starts:
         first = Parameters(np.empty_like(genome.origin[None]), normalizer.mean[None], normalizer.input_scale[None])
         genome.decode(self.controller, position[:1], first.weights)
         attempt = Attempt(Swarm.start(key, position, velocity), genome, normalizer, Record(first))
-        return (
-            attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(self.shape[1])) if self._tunes else attempt
-        )
+        if self._tunes:
+            return attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(np.arange(self.shape[1])))
+        return attempt
 
-    def linear(self, key: int, normalizer: Normalizer, phase: Phase) -> Attempt:
+    def linear(self, key: int, normalizer: Normalizer, phase: Phase, limit: float) -> Attempt:
         assert self.law
-        weights, n_rows = self.law
-        return self._whitened(self.wide(key, normalizer), phase, weights, [self.matrices[0][:n_rows]])
+        weights, n_rows, exits = self.law
+        rows = self.matrices[0][:n_rows]
+        attempt = self._whitened(self.wide(key, normalizer), phase, weights, [rows])
+        return attempt._replace(
+            covariance=Covariance.round(np.append(rows, exits)), saturation=Saturation.of(weights, rows, exits, limit)
+        )
 
     def warm(self, key: int, given: Parameters) -> Attempt:
         genome, centre = self.genome.around(self.controller, given.weights[0])
@@ -105,7 +120,8 @@ class Starts:
             weights[spare] = draws @ law.basis / math.sqrt(spare.shape[1])
         normalizer = attempt.normalizer._replace(mean=best.mean[0], input_scale=best.input_scale[0])
         attempt = attempt._replace(normalizer=normalizer, record=attempt.record.renewed())
-        return self._whitened(attempt, Phase.REFINING, weights, self.matrices)
+        attempt = self._whitened(attempt, Phase.REFINING, weights, self.matrices)
+        return attempt._replace(covariance=Covariance.round(np.arange(len(weights)), REFINING_RATE), saturation=None)
 
     def _whitened(self, attempt: Attempt, phase: Phase, weights: np.ndarray, matrices: list[np.ndarray]) -> Attempt:
         controller = self.controller

@@ -50,6 +50,10 @@ class SearchState(NamedTuple):
         """With no stall or verdict behind it, as for an env that may have changed."""
         return self._replace(main=self.main._replace(record=self.main.record.renewed()), n_beaten=0, confirmed=False)
 
+    def rescored(self) -> SearchState:
+        """For scores that have a new meaning. The main swarm gets time to adapt before any scout plays."""
+        return self.renewed()._replace(scout=None, scout_credit=-float(self.steps))
+
     def reseeded(self, seed: int) -> SearchState:
         main = self.main._replace(swarm=self.main.swarm._replace(key=new_key(seed)))
         return self._replace(main=main, scout=None)

@@ -13,7 +13,7 @@ import numpy as np
 
 from sb3_signrl.search.bests import Best, global_best, personal_bests
 from sb3_signrl.search.settings import Settings
-from signrl_envs.compiling.jit import jit
+from signrl_envs.compiling.jit import inline, jit
 from signrl_envs.simulation.noise import bits
 
 COGNITIVE, SOCIAL, TURBULENCE, START, START_VELOCITY, FEATURES = range(6)
@@ -76,12 +76,8 @@ class Swarm:
         leader = self._leader(state, bests, greed)
 
         x = state.position
-        r1 = uniform(state.key, generation, COGNITIVE, x.shape) if s.cognitive else 0.0
-        r2 = uniform(state.key, generation, SOCIAL, x.shape)
-        inertia = s.inertia * state.velocity
-        cognitive = s.cognitive * r1 * (bests.position - x)
-        social = s.social * r2 * (leader.position - x)
-        velocity = inertia + cognitive + social  # Eq. 7
+        pulls = np.array([s.inertia, s.cognitive, s.social], np.float32)
+        velocity = _accelerate(x, state.velocity, bests.position, leader.position, pulls, state.key, generation)
         if s.turbulence:
             # A scale moves a whole tensor at once, which soon drowns the search of its weights.
             calm = 1 / (1 + (state.age / SCALE_AGE) ** 2)
@@ -121,13 +117,22 @@ def new_key(entropy: int | list[int] | None) -> int:
     return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 2)
 
 
+@inline
+def _draw(key: int, generation: int, stream: int, index: int) -> np.float32:
+    return np.float32(np.int32(bits(key + stream, generation, index) >> np.uint64(40))) * np.float32(2.0**-24)
+
+
 @jit
+def _fill_uniform(key: int, generation: int, stream: int, draws: np.ndarray) -> None:
+    for i in range(len(draws)):
+        draws[i] = _draw(key, generation, stream, i)
+
+
 def uniform(key: int, generation: int, stream: int, shape: tuple[int, int]) -> np.ndarray:
     """Draws from [0, 1), in float32."""
-    draws = np.empty(shape[0] * shape[1], np.float32)
-    for i in range(len(draws)):
-        draws[i] = np.int32(bits(key + stream, generation, i) >> np.uint64(40)) * np.float32(2.0**-24)
-    return draws.reshape(shape)
+    draws = np.empty(shape, np.float32)
+    _fill_uniform(key, generation, stream, draws.reshape(-1))
+    return draws
 
 
 def median(returns: np.ndarray) -> float:
@@ -157,14 +162,31 @@ def _blend(bests: np.ndarray, returns: np.ndarray, middle: float, greed: float) 
 
 
 @jit
+def _accelerate(
+    x: np.ndarray, v: np.ndarray, own_best: np.ndarray, leader: np.ndarray, pulls: np.ndarray, key: int, generation: int
+) -> np.ndarray:
+    """Eq. 7, for particle k and coordinate i."""
+    inertia, cognitive, social = pulls[0], pulls[1], pulls[2]
+    n, size = x.shape
+    velocity = np.empty((n, size), np.float32)
+    for k in range(n):
+        for i in range(size):
+            r1 = _draw(key, generation, COGNITIVE, k * size + i) if cognitive else cognitive
+            r2 = _draw(key, generation, SOCIAL, k * size + i)
+            velocity[k, i] = (
+                inertia * v[k, i] + cognitive * r1 * (own_best[k, i] - x[k, i]) + social * r2 * (leader[i] - x[k, i])
+            )
+    return velocity
+
+
+@jit
 def _stir(velocity: np.ndarray, key: int, generation: int, std: float, n_scales: int, calm: float) -> None:
     """Add noise in mirrored pairs, whose luck then cancels in the leader."""
     n, size = velocity.shape
-    draws = uniform(key, generation, TURBULENCE, ((n + 1) // 2, size))
-    widths = np.full(size, math.sqrt(12) * std, np.float32)
-    for i in range(size - n_scales, size):
-        widths[i] *= calm
+    width = np.float32(math.sqrt(12) * std)
+    scale_width = np.float32(width * calm)
     for k in range(n):
         sign = np.float32(1 - 2 * (k % 2))
         for i in range(size):
-            velocity[k, i] += sign * widths[i] * (draws[k // 2, i] - np.float32(0.5))
+            draw = _draw(key, generation, TURBULENCE, k // 2 * size + i) - np.float32(0.5)
+            velocity[k, i] += sign * (width if i < size - n_scales else scale_width) * draw

@@ -32,6 +32,12 @@ class Layout(NamedTuple):
     def matched(self, values: np.ndarray) -> np.ndarray:
         return values[self.n_ranked * self.n_episodes :].reshape(self.n_players, self.match_size)
 
+    def tests(self) -> np.ndarray:
+        """The jobs that look for rare failures: the hard starts and the match."""
+        n = self.n_ranked * self.n_episodes
+        hard = np.arange(self.n_episodes - 1, n * self.has_hard_start, self.n_episodes)
+        return np.append(hard, n + np.arange(self.n_players * self.match_size))
+
     def scores(self, returns: np.ndarray, risk: str | float) -> np.ndarray:
         """One for each ranked row."""
         rows = self.ranked(returns)

@@ -20,10 +20,12 @@ LAW_RIDGE = 0.003  # Added to C's diagonal, as a share of it, for signals that d
 NETWORK_RIDGE = 0.03
 DAMPING = 0.05  # Added to each sensitivity, which bounds the steps of a row that has no effect.
 LATER_SHARE = 0.4  # The steps of each matrix after the first, against the first's.
-FIRST_RATE = 0.5  # The weight of the n-th generation's samples is this over n...
-RATE = 0.1  # ...but no less than this, which halves at `RATE_HALVES` generations.
+FIRST_RATE = 0.5  # The weight of the n-th fit's samples is this over n...
+RATE = 0.1  # ...but no less than this, which halves at `RATE_HALVES` fits.
 RATE_HALVES = 100
 SLOWEST_RATE = 0.01
+PERIOD_GROWTH = 15  # In fits.
+LONGEST_PERIOD = 4
 REACH = 2.0  # A sample whose inputs' mean square is beyond this is taken for a run-away, and counts ever less.
 
 
@@ -51,11 +53,21 @@ class Whitening(NamedTuple):
         sensitivities = [one.sensitivity[: len(places)] for places, one in zip(matrices, activity, strict=False)]
         return cls(weights, _shapes(matrices, moments, sensitivities))
 
+    @property
+    def period(self) -> int:
+        """The generations between fits. The signals change ever more slowly, and a fit is dear."""
+        return min(1 + self.n_fits // PERIOD_GROWTH, LONGEST_PERIOD)
+
     def decode(self, positions: np.ndarray, weights: np.ndarray) -> None:
         """Fill a row of `weights` for each row of `positions`."""
         weights[: len(positions)] = self.origin
         for shape in self.shapes:
             _add_steps(shape, positions, weights)
+
+    def moved_to(self, position: np.ndarray) -> Whitening:
+        weights = np.empty_like(self.origin[None])
+        self.decode(position[None], weights)
+        return Whitening(weights[0], self.shapes, self.n_fits)
 
     def fit(self, activity: list[Activity], inputs: np.ndarray) -> Whitening:
         """Take in a generation's samples, whose normalised inputs these are."""
