@@ -48,7 +48,7 @@ class SIGNRL(BaseAlgorithm):
     :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy", "RecurrentPolicy", a `PID` or a `ControlLaw`.
     :param env: An env or its id, an SB3 VecEnv, a Gymnasium VectorEnv or an EnvPool.
     :param n_particles: The size of the swarm. It need not match the number of envs.
-    :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 16.
+    :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 4.
     :param inertia: The share of its velocity that a particle keeps (Eq. 7).
     :param cognitive: The pull towards a particle's personal best (Eq. 7).
     :param social: The pull towards the leader (Eq. 7).
@@ -152,6 +152,7 @@ class SIGNRL(BaseAlgorithm):
         self._access: rollout.Access | None = None
         self.backend_used: str | None = None
         self.stop_reason: str | None = None
+        self.needs_poles = False  # Whether a champion has been slowly unstable.
         self.learning_curve: list[list[float]] = []  # Steps, and the champion's median return in its latest match.
         self._session: Session | None = None
         if _init_setup_model:

@@ -79,6 +79,12 @@ def operating_point(plant: Plant) -> OperatingPoint:
     return OperatingPoint(u, sampled.observe(z), a, b, c, drift, ~subspace.basis[scored].any(axis=0))
 
 
+def cost_at_rest(plant: Plant) -> float:
+    """Of a step at the nominal plant's operating point."""
+    sampled = SampledPlant(corners(plant)[0])
+    return sampled.cost(*_rest(sampled))
+
+
 def _rest(plant: SampledPlant) -> tuple[np.ndarray, np.ndarray]:
     """Newton's method, with the shortest step that serves."""
     n = len(plant.centre)

@@ -9,6 +9,7 @@ from sb3_signrl.checks import warn
 from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.machine import n_cores
 from sb3_signrl.rollout.base import Backend, Episodes, Rules
+from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.replay import Replayer, Steps
 from sb3_signrl.rollout.wrapped import WrappedBackend
 from sb3_signrl.search.generation import Search
@@ -16,6 +17,7 @@ from sb3_signrl.search.trial import Trial
 from sb3_signrl.training import requirements
 from sb3_signrl.training.clock import Clock
 from sb3_signrl.training.edits import EnvEdits
+from sb3_signrl.training.stability import Stabiliser, can_hide_instability
 from sb3_signrl.training.variables import keep_originals, show_originals
 
 _backend_settings = operator.attrgetter("backend", "gamma", "horizon", "episode_limit", "n_threads")
@@ -41,6 +43,7 @@ class Runner:
         self._opened_for: tuple[Any, ...] | None = None
         self._replayer: Replayer | None = None
         self._specs: requirements.SpecBackend | None = None
+        self._stabiliser: Stabiliser | None = None
 
     def open(self, search: Search) -> None:
         """In place of any back end that is open."""
@@ -59,6 +62,8 @@ class Runner:
         if self._callback and isinstance(self.backend, WrappedBackend):
             self._replayer = Replayer(self.backend, self.model.n_envs)
             self._opened.callback(keep_originals, self.model.get_vec_normalize_env())
+        if isinstance(self.backend, CompiledBackend) and can_hide_instability(self.backend.scene, search.controller):
+            self._stabiliser = self._opened.enter_context(contextlib.closing(Stabiliser(self.model, self.backend)))
         if scene := requirements.spec_scene(self.access, search.controller, self.backend):
             self._specs = requirements.SpecBackend(self.backend, scene, search.controller, rules, n_threads)
             self.backend = self._opened.enter_context(contextlib.closing(self._specs))
@@ -67,13 +72,20 @@ class Runner:
 
     def close(self) -> None:
         self._opened.close()
-        self._replayer = self._specs = None
+        self._replayer = self._specs = self._stabiliser = None
         if self._edits:
             self._edits.feed.steps = None
 
     def run(self, search: Search, trial: Trial) -> Episodes:
         self._follow_edits(search)
-        return self.backend.run(trial.parameters, trial.jobs)
+        episodes = self.backend.run(trial.parameters, trial.jobs)
+        return self._stabiliser.charged(trial, episodes) if self._stabiliser else episodes
+
+    def commit(self, episodes: Episodes) -> None:
+        """The search has accepted these episodes."""
+        self.backend.commit(episodes)
+        if self._stabiliser:
+            self._stabiliser.watch()
 
     def steps(self, trial: Trial, episodes: Episodes) -> Steps | None:
         """For a callback, if the kernel played these episodes."""

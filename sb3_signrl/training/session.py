@@ -75,7 +75,7 @@ class Session:
         model = self.model
         after = model.search_state
         generation = Generation(self.search.settings, before, after, trial, episodes)
-        self.runner.backend.commit(episodes)
+        self.runner.commit(episodes)
         self._surveyed = not is_generation
         if episodes.infos:
             self._endings.watch(episodes, generation.played_by_policy() if is_generation else None)
