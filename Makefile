@@ -6,15 +6,12 @@ BIN := $(VENV)/bin
 VERSION := $(shell $(PYTHON) -c "import platform; print(platform.python_version())")
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-all coverage lint docs
+.PHONY: run test coverage lint docs
 
 run: $(VENV)/has-package
 	$(BIN)/signrl train
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n 2 -m "not slow" $(TESTS)
-
-test-all: $(VENV)/has-test
 	$(BIN)/pytest -n 2 $(TESTS)
 
 # Numba's cache starts empty, since compiled lines are counted as they are compiled.

@@ -43,7 +43,8 @@ plant = Plant(
 def train(seed=0):
     env = plant.make(area=Uniform.around(0.05, 0.25), drain=Uniform.around(1e-3, 0.25))
     load = Step(at=Uniform(50, 150), size=Uniform(-3e-4, 3e-4))
-    return SIGNRL("MlpPolicy", DisturbanceWrapper(env, load), seed=seed).learn(20_000_000)
+    # A linear law of the errors and their integrals is a PI controller for both valves.
+    return SIGNRL("LinearPolicy", DisturbanceWrapper(env, load), seed=seed).learn(5_000_000)
 
 
 if __name__ == "__main__":

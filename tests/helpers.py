@@ -128,7 +128,7 @@ def mean_miss(model):
 
 def start(*arguments, **kwargs):
     """A new Python that can import these helpers."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "160"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "envs")]), "COLUMNS": "160"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes, **kwargs)
 

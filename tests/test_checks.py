@@ -177,7 +177,6 @@ def test_a_delay_at_which_the_loop_rings_is_no_margin(changes):
     "reference",
     [lambda t: math.sin(t / 20), lambda t: 0.01 * t, lambda t: float(t // 70 % 2), lambda t: 1.0 if t > 500 else 0.0],
 )
-@pytest.mark.slow
 def test_following_a_reference_is_not_ringing(reference):
     assert envelope(INTEGRATOR.replace(output=lambda x: x[0], reference=reference), [0, 1])["delay"] == 2
 

@@ -160,7 +160,6 @@ def test_compare_keeps_finished_runs(signrl):
     assert len(rows("c/curves.csv")) == 40 and Image.open("c/curves.png").width > 500
 
 
-@pytest.mark.slow
 def test_reproduce_both_papers_in_small(signrl):
     signrl("reproduce signrl --runs 2 --generations 60 --jobs 1 --out s")
     assert [row["variant"] for row in rows("s/summary.csv")] == ["printed", "as run", "default", "published"]

@@ -39,7 +39,6 @@ def cost_over_lqr(model):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.slow
 def test_within_two_percent_of_lqr(seed):
     assert 0.999 < cost_over_lqr(SIGNRL("MlpPolicy", LINEAR.make(), seed=seed).learn(2_000_000)) < 1.02
 
@@ -67,7 +66,6 @@ def test_a_warm_start_from_models(cartpole_model):
         )
 
 
-@pytest.mark.slow
 def test_the_tracker_has_no_offset_and_recovers_from_saturation():
     model, set_point = mixing_tank.train(), np.array([112_000, 312])
     rig = mixing_tank.plant.make(1200, reference=set_point, area=0.04, drain=1.2e-3)
@@ -82,7 +80,6 @@ def test_the_tracker_has_no_offset_and_recovers_from_saturation():
     assert loops[1].gains.shape == loops[1].lqr_gains.shape == (2, 4)
 
 
-@pytest.mark.slow
 def test_robust_training_survives_more_perturbed_plants():
     nominal, robust = (
         np.median(

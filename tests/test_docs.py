@@ -18,7 +18,6 @@ EXAMPLES = {
     "maglev.py": r"robust: stable, survives (9\d|100)%",
     "mixing_tank.py": r"error: -?0\.\d+ Pa, -?0\.00\d+ K",
 }
-SLOW = ("a2c_and_signrl.py", "maglev.py", "mixing_tank.py")
 RUN_ELSEWHERE = {ROOT / "examples/two_mass_specs.py"}  # Its own test checks the controller that it trains.
 
 
@@ -31,13 +30,7 @@ def test_the_code_of_a_page_runs(page):
     python("page.py")
 
 
-@pytest.mark.parametrize(
-    "example",
-    [
-        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name in SLOW))
-        for path in sorted({*ROOT.glob("examples/*.py")} - RUN_ELSEWHERE)
-    ],
-)
+@pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - RUN_ELSEWHERE), ids=lambda path: path.name)
 def test_an_example_reports_success(example):
     assert re.search(EXAMPLES[example.name], python(example))
 

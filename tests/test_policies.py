@@ -200,7 +200,6 @@ def through_onnx(policy, example):
         partial(MultiInputPolicy, spaces.Dict({"image": IMAGE, "vector": VECTOR}), SPACES[0]),
     ],
 )
-@pytest.mark.slow
 def test_torchs_exports_agree_with_predict(make, convert):
     torch.manual_seed(0)
     policy = make()

@@ -108,7 +108,6 @@ def test_unbounded_actions_and_huge_networks_are_refused():
 
 @pytest.mark.parametrize("backend", GENERAL)
 @pytest.mark.parametrize("kind", ["FromGlobalNumpy", "FromGlobalRandom", "IgnoresSeed", "WalksData", "ReusesBuffer"])
-@pytest.mark.slow
 def test_envs_as_people_write_them_learn(kind, backend):
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = SIGNRL("MlpPolicy", getattr(helpers, kind)(), seed=0, backend=backend).learn(60_000)

@@ -80,7 +80,6 @@ def test_an_output_that_is_not_measured_has_its_own_sensor(observe):
     assert play(env, lambda y: 0)[0][:, -1].std() == pytest.approx(0.1, rel=0.06)
 
 
-@pytest.mark.slow
 def test_a_limit_passed_between_samples_is_a_failure():
     ringing = plant(dynamics=lambda x, u: (x[1], 987 * (u[0] - x[0]) - 6 * x[1]), start=[0.0, 0.0], dt=0.2)
     for substeps in (None, 100):  # It peaks at 1.74, after 0.1 s.
@@ -263,7 +262,6 @@ class Drive(gym.Env):
     ("last_reward", "earliest", "warned"),
     [(-10, 1, True), (-10, 20, True), (-1, 1, True), (-500, 1, False), (0, 20, False)],
 )
-@pytest.mark.slow
 def test_ending_early_to_dodge_costs_is_pointed_out(last_reward, earliest, warned, backend):
     env = gym.wrappers.TimeLimit(Drive(last_reward, earliest), 100)
     with warnings.catch_warnings(record=True, action="always") as said:

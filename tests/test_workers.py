@@ -122,7 +122,6 @@ def test_a_dead_worker_is_explained_and_leaves_no_orphan(fault, backend):
 
 
 @pytest.mark.parametrize(("backend", "send"), [("episodes", os.killpg), ("episodes", os.kill), ("stepped", os.killpg)])
-@pytest.mark.slow
 def test_ctrl_c_in_mid_episode(backend, send):
     code = f"""
 import functools, signal
