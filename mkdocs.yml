@@ -7,6 +7,9 @@ nav:
   - algorithm.md
   - envs.md
   - plants.md
+  - lti.md
+  - fitting.md
+  - choosing.md
   - controllers.md
   - compiling.md
   - loop.md
@@ -15,6 +18,7 @@ nav:
   - margins.md
   - report.md
   - scaling.md
+  - vector.md
   - export.md
   - cli.md
   - Results:
