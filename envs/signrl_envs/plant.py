@@ -203,7 +203,7 @@ class Plant:
         :param dt: The controller's sample time. A discrete model has its own.
         :param actions: The (low, high) of each input. Any further inputs are counted in `n_disturbances`.
         :param dead_time: In the unit of `dt`: a number or a `Uniform` for all actions, a list with one for each input,
-            or for transfer functions a matrix as [output][input].
+            or for transfer functions a matrix as `[output][input]`.
         :param gain: A factor on the actions, such as `Uniform(0.8, 1.2)`. It becomes the parameter "gain".
         :param fields: Any others of a plant's. `start`, `reference`, `cost` and `max_steps` have defaults that
             follow from the model.
