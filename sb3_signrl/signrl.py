@@ -48,7 +48,7 @@ class SIGNRL(BaseAlgorithm):
     :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy", "RecurrentPolicy", a `PID` or a `ControlLaw`.
     :param env: An env or its id, an SB3 VecEnv, a Gymnasium VectorEnv or an EnvPool.
     :param n_particles: The size of the swarm. It need not match the number of envs.
-    :param n_eval_episodes: Episodes for each particle in each generation. By default this grows from 1 to 4.
+    :param n_eval_episodes: Episodes for each particle in each generation. By default this grows with age.
     :param inertia: The share of its velocity that a particle keeps (Eq. 7).
     :param cognitive: The pull towards a particle's personal best (Eq. 7).
     :param social: The pull towards the leader (Eq. 7).

@@ -43,14 +43,23 @@ class Covariance(NamedTuple):
     def moved_to(self, position: np.ndarray) -> Covariance:
         return self._replace(origin=self.apply(position[None])[0, self.places])
 
-    def fit(self, positions: np.ndarray, scores: np.ndarray) -> Covariance:
-        """Take in the scores of these positions. The steps keep their overall size."""
+    def fit(self, positions: np.ndarray, scores: np.ndarray, is_tuning: bool = False) -> Covariance:
+        """
+        Take in the scores of these positions. The steps keep their overall size.
+
+        :param is_tuning: A law's parameters have plateaus, on which a growing step would run off. So no coordinate's
+            steps then grow past their first size, and the worse half is not shunned.
+        """
         ranked = np.sort(scores)
         utility = _utilities(len(scores))
         gains = utility[len(scores) - 1 - ranked.searchsorted(scores)]  # Ties share the worst of their places...
-        losses = utility[ranked.searchsorted(scores, "right") - 1]  # ...and here the best.
+        losses = utility[ranked.searchsorted(scores, "right") - 1] * (not is_tuning)  # ...and here the best.
         basis = self.basis.copy()
         _learn(self.places, basis, positions, gains, losses, self.rate * min(len(scores) / ENOUGH_PARTICLES, 1.0))
+        if is_tuning:
+            basis /= np.maximum(np.linalg.norm(basis, axis=0), 1.0)
+        else:
+            basis *= np.float32(1 / math.sqrt(_mean_square(basis) * len(basis)))
         return Covariance(self.places, self.origin, basis, self.rate)
 
 
@@ -122,7 +131,3 @@ def _learn(
         for i in range(len(places)):
             weighted[i, k] = rate * (gain - loss) / size * z[k, i]
     _add_product(weighted, steps, basis)
-    shrink = np.float32(1 / math.sqrt(_mean_square(basis) * len(basis)))
-    for k in range(len(basis)):
-        for i in range(len(basis)):
-            basis[k, i] *= shrink

@@ -23,6 +23,7 @@ SURVEY_STEPS = 12  # The latest step that they sample.
 STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
 MOST_EPISODES = 4  # ...up to this many episodes.
 TUNING_AGE_PER_EPISODE = 20
+MOST_TUNING_EPISODES = 16
 RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
@@ -49,7 +50,7 @@ class Search:
         self._episodes_per_score = 1 if s.risk == "mean" else s.n_eval_episodes or RISK_EPISODES  # In a match.
         # About twenty copies of the positions exist while a swarm moves, and each episode has a tally.
         per_episode = 200 + 64 * len(self.measured)
-        per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_EPISODES) * per_episode
+        per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_TUNING_EPISODES) * per_episode
         what = f"`n_particles`={s.n_particles:,} with {len(self.starts.genome.origin):,} weights"
         check_memory(s.n_particles * per_particle, what, "Use fewer particles or episodes, or a smaller `net_arch`.")
 
@@ -126,9 +127,10 @@ class Search:
             return self.settings.n_eval_episodes
         fewest = max(self._episodes_per_score, 1 if state.starts_repeat else UNCOMMON_EPISODES)
         attempt = state.active
+        n = fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length)
         if attempt.phase == Phase.TUNING:  # It takes few generations.
-            fewest += attempt.phase_age // TUNING_AGE_PER_EPISODE
-        return min(fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length), MOST_EPISODES)
+            return min(n + attempt.phase_age // TUNING_AGE_PER_EPISODE, MOST_TUNING_EPISODES)
+        return min(n, max(MOST_EPISODES, fewest))
 
     def _match_size(self, state: SearchState) -> int:
         """The champion's matches grow with all the steps, and a scout's with its own."""
@@ -206,7 +208,8 @@ class Search:
         if not (attempt.whitening or attempt.covariance):
             return attempt
         attempt = attempt.recentred()
-        covariance = attempt.covariance and attempt.covariance.fit(positions, scores[: len(positions)])
+        is_tuning = attempt.phase == Phase.TUNING
+        covariance = attempt.covariance and attempt.covariance.fit(positions, scores[: len(positions)], is_tuning)
         whitening = attempt.whitening
         if whitening and attempt.phase_age % whitening.period == 0:
             inputs, memory = normalizer.sampled(episodes)
