@@ -69,7 +69,7 @@ both_formats = pytest.mark.parametrize("stepper", [CStepper, OnnxStepper])
 def model_of(kind, plant):
     if kind == "pid":
         return SIGNRL(PIDS[plant], PLANTS[plant].make(), seed=0).learn(max_generations=1)
-    return SIGNRL("RecurrentPolicy", PLANTS[plant].make(), seed=0).learn(1_000_000)
+    return SIGNRL("RecurrentPolicy", PLANTS[plant].make(), seed=0, initial_weights="wide").learn(1_000_000)
 
 
 def long_run(plant):

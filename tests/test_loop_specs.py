@@ -67,10 +67,12 @@ def test_a_more_unstable_loop_gets_a_worse_grade():
     assert np.isinf(judge.ratios(parameters)[0]).tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("policy", [PID(), "RecurrentPolicy"], ids=["pid", "recurrent"])
-def test_training_keeps_the_margins_that_the_cost_would_give_up(policy):
+@pytest.mark.parametrize(
+    ("policy", "n_generations"), [(PID(), 100), ("RecurrentPolicy", 600)], ids=["pid", "recurrent"]
+)
+def test_training_keeps_the_margins_that_the_cost_would_give_up(policy, n_generations):
     plant = LAG.replace(delay=1, actions=[(-10, 10)], specs=[specs.GainMargin(12), specs.PhaseMargin(50)])
-    model = SIGNRL(policy, plant.make(), seed=0).learn(max_generations=100)
+    model = SIGNRL(policy, plant.make(), seed=0).learn(max_generations=n_generations)
     (found,) = margins_of(check_closed_loop(model, plant)[0].linear)
     assert found.gain_db > 12
     assert found.phase_deg > 50

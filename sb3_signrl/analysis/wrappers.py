@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_signrl import rollout
 from sb3_signrl.controllers.base import NotLowerable
 from sb3_signrl.controllers.policy import ControllerPolicy
+from sb3_signrl.controllers.recurrent import Recurrent
 from sb3_signrl.loop import parts
 from sb3_signrl.loop.layers import Role, normalizers, walk
 from sb3_signrl.loop.statistics import set_moments
@@ -102,6 +103,8 @@ def _policy_control(pilot: Pilot) -> Control:
             return action, following
 
         if not pilot.parts and (controller.is_tuned or _acts_as_lowered(pilot.model)):
+            if isinstance(controller, Recurrent):  # Most activations still round, so its differences stay coarse.
+                return Control(controller.in_doubles(parameters), n_memory, is_float64=False)
             return Control(act_exactly, n_memory, is_float64=controller.is_tuned)
 
     def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
