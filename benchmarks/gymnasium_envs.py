@@ -1,15 +1,12 @@
-"""Ordinary Gymnasium envs: against the bare simulator, sb3-contrib's ARS and EvoTorch."""
+"""Ordinary Gymnasium envs: against the bare simulator and sb3-contrib's ARS."""
 
 import contextlib
 import functools
-import logging
 import multiprocessing
 
 import gymnasium as gym
 import ray
 import torch
-from evotorch.algorithms import PGPE
-from evotorch.neuroevolution import GymNE, VecGymNE
 from sb3_contrib import ARS
 from sb3_contrib.common.vec_env.async_eval import AsyncEval
 from stable_baselines3.common.env_util import make_vec_env
@@ -21,7 +18,6 @@ from sb3_signrl.ray import RayVecEnv, start_local_ray
 
 # Steps for about a second of the simulator.
 STEPS = {"Pendulum-v1": 120_000, "CartPole-v1": 200_000, "LunarLanderContinuous-v3": 40_000, "Swimmer-v5": 40_000}
-NETWORK = "Linear(obs_length, 20) >> Tanh() >> Linear(20, act_length)"
 UNSEEN = {"render_mode": None}  # SB3 asks for pictures by default, which slows LunarLander.
 SEED = 5000
 
@@ -82,25 +78,6 @@ def ars(env_id, stack):
     return lambda: learning_rate(model, STEPS[env_id] // 8, async_eval=workers)
 
 
-def evotorch(problem, env_id, stack):
-    searcher = PGPE(problem, popsize=30, center_learning_rate=0.05, stdev_learning_rate=0.1, stdev_init=0.3)
-    stack.callback(problem.kill_actors)
-    searcher.step()
-
-    def run():
-        while searcher.status["total_interaction_count"] < before + STEPS[env_id] // 8:
-            searcher.step()
-
-    def rate():
-        nonlocal before
-        before = searcher.status["total_interaction_count"]
-        elapsed = seconds(run)
-        return (searcher.status["total_interaction_count"] - before) / elapsed
-
-    before = 0
-    return rate
-
-
 def against_the_simulator():
     """Before Ray starts, whose idle processes take a share of the cores."""
     row = table("k steps/s", "Bare", "One process", "Two workers", "Two bare processes")
@@ -117,21 +94,18 @@ def against_the_simulator():
 
 
 def against_peers():
-    logging.getLogger("evotorch").setLevel(logging.ERROR)
     torch.set_num_threads(1)
-    start_local_ray()  # Before EvoTorch can start one that listens to the network.
-    row = table("k steps/s", "Two workers", "Two Ray actors", "ARS", "GymNE", "VecGymNE", "Over the best peer")
+    start_local_ray()
+    row = table("k steps/s", "Two workers", "Two Ray actors", "ARS", "Over ARS")
     for env_id in STEPS:
         with contextlib.ExitStack() as stack:
             contenders = {
                 "two": ours(env_id, stack, 2, SubprocVecEnv),
                 "ray": ours(env_id, stack, 2, RayVecEnv),
                 "ARS": ars(env_id, stack),
-                "GymNE": evotorch(GymNE(env_id, NETWORK, num_actors=2), env_id, stack),
-                "VecGymNE": evotorch(VecGymNE(env_id, NETWORK, num_actors=2), env_id, stack),
             }
             rates = list(side_by_side(contenders, rounds=3).values())
-        row(env_id, *(f"{rate / 1e3:.0f}" for rate in rates), f"{rates[0] / max(rates[2:]):.1f}x")
+        row(env_id, *(f"{rate / 1e3:.0f}" for rate in rates), f"{rates[0] / rates[2]:.1f}x")
     ray.shutdown()
 
 

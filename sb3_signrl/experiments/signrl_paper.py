@@ -176,7 +176,7 @@ def _plot_disturbed(model: SIGNRL, variant: str, stem: Path) -> None:
     env = scenario_env("disturbed")
     trajectories = record(model, env, 50, seed=FRESH_SEED)
     figure = plots.plot_trajectories(trajectories, env)
-    figure.suptitle(f"The best agent, {variant}: 50 disturbed episodes")
+    figure.supxlabel(f"The best agent, {variant}: 50 disturbed episodes")
     figure.savefig(stem.with_suffix(".png"))
     columns = np.dstack([trajectories.states[:, :-1, ::2], trajectories.actions, trajectories.disturbances])
     names = ("x", "theta", "force", "disturbance")
