@@ -17,7 +17,7 @@ from sb3_signrl import SIGNRL
 from sb3_signrl.ray import RayVecEnv, start_local_ray
 
 # Steps for about a second of the simulator.
-STEPS = {"Pendulum-v1": 120_000, "CartPole-v1": 200_000, "LunarLanderContinuous-v3": 40_000, "Swimmer-v5": 40_000}
+STEPS = {"Pendulum-v1": 35_000, "CartPole-v1": 60_000, "LunarLanderContinuous-v3": 12_000, "Swimmer-v5": 28_000}
 UNSEEN = {"render_mode": None}  # SB3 asks for pictures by default, which slows LunarLander.
 SEED = 5000
 
@@ -89,7 +89,7 @@ def against_the_simulator():
                 "two": ours(env_id, stack, 2, SubprocVecEnv),
                 "bare twice": bare_twice(env_id, stack),
             }
-            alone, *others = side_by_side(contenders, rounds=5).values()
+            alone, *others = side_by_side(contenders, rounds=3).values()
         row(env_id, f"{alone / 1e3:.0f}", *(f"{rate / 1e3:.0f} ({rate / alone:.2f}x)" for rate in others))
 
 
