@@ -148,7 +148,7 @@ def lane_sum(typing_context: Any, pack: Any) -> Any:
         reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64")
         return builder.call(reduce, [number(0), args[0]], fastmath=("reassoc",))
 
-    return types.float64(pack), generate
+    return types.float64(pack), generate if isinstance(pack, Pack) else lambda *args: args[-1][0]
 
 
 @inline

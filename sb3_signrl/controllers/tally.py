@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.simd import double, if_greater, inline, load, store
+from sb3_signrl.controllers.simd import double, if_greater, inline, lane_sum, load, store
 from signrl_envs.compiling.jit import jit
 
 # A tally is a row of: steps, saturation, the step to sample, the first observation, the sums of the deviations from it
@@ -20,7 +20,7 @@ class Moments(NamedTuple):
 
 
 def empty_tallies(marks: np.ndarray, n_inputs: int, n_memory: int = 0) -> np.ndarray:
-    """:param marks: For each episode, the step to sample. A shorter episode gives its last, and -1 is for none."""
+    """:param marks: For each episode, the step to sample. A shorter episode gives its first, and -1 is for none."""
     tallies = np.zeros((len(marks), FIRST + 4 * n_inputs + n_memory))
     tallies[:, MARK] = marks
     return tallies
@@ -36,20 +36,26 @@ def samples(tallies: np.ndarray, n_inputs: int) -> np.ndarray:
 
 
 @inline
+def _copy(where: Any, values: np.ndarray, tally: np.ndarray, first: int) -> None:
+    for i in range(len(values)):
+        store(tally, first + i, if_greater(where, 0.0, load(values, i), load(tally, first + i)))
+
+
+@inline
 def count_step(tally: np.ndarray, observation: np.ndarray, memory: np.ndarray, saturation: Any, alive: Any) -> None:
     steps = load(tally, STEPS)
-    sampling = if_greater(steps, load(tally, MARK), 0.0, alive)
     n = len(observation)
+    starting = if_greater(steps, 0.0, 0.0, alive)
+    to_mark = load(tally, MARK) - steps
+    sampling = if_greater(to_mark * to_mark, 0.0, starting, alive)
+    if lane_sum(sampling):
+        _copy(starting, observation, tally, FIRST)
+        _copy(sampling, observation, tally, FIRST + 3 * n)
+        _copy(sampling, memory, tally, FIRST + 4 * n)
     for i in range(n):
-        value = load(observation, i)
-        first = if_greater(steps, 0.0, load(tally, FIRST + i), value)
-        deviation = if_greater(alive, 0.0, value - first, 0.0)
-        store(tally, FIRST + i, first)
+        deviation = if_greater(alive, 0.0, load(observation, i) - load(tally, FIRST + i), 0.0)
         store(tally, FIRST + n + i, load(tally, FIRST + n + i) + deviation)
         store(tally, FIRST + 2 * n + i, load(tally, FIRST + 2 * n + i) + deviation * deviation)
-        store(tally, FIRST + 3 * n + i, if_greater(sampling, 0.0, value, load(tally, FIRST + 3 * n + i)))
-    for i in range(len(memory)):
-        store(tally, FIRST + 4 * n + i, if_greater(sampling, 0.0, load(memory, i), load(tally, FIRST + 4 * n + i)))
     store(tally, STEPS, steps + alive)
     store(tally, SATURATED, load(tally, SATURATED) + alive * double(saturation))
 

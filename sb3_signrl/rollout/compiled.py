@@ -1,5 +1,6 @@
 """The `compiled` back end: the kernel, on as many threads as the work repays."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -57,15 +58,12 @@ class CompiledBackend(Backend):
             work = (jobs.which[part], jobs.seeds[part], self.scene.events, self.n_steps, float(self.rules.gamma))
             return kernel.play(block, *controller, *work, sums[part], tallies[part], trace, part.start)
 
-        n_packs = -(-n // LANES)
-        n_threads = max(1, min(self.n_threads, n_packs, int(n * self._work / _WORK_PER_THREAD)))
+        n_threads = max(1, min(self.n_threads, math.ceil(n / LANES), int(n * self._work / _WORK_PER_THREAD)))
         while len(self._blocks) < n_threads:
             first = self._simulations[0]
             self._simulations.append(Simulation(first.plant, first.code, self.scene.settings))
             self._blocks.append(self._block(self._simulations[-1]))
-        parts = [
-            slice(n_packs * i // n_threads * LANES, n_packs * (i + 1) // n_threads * LANES) for i in range(n_threads)
-        ]
+        parts = [slice(n * i // n_threads, n * (i + 1) // n_threads) for i in range(n_threads)]
         others = [self.pool.submit(play, self._blocks[i], parts[i]) for i in range(1, n_threads)]
         status = max([play(self._blocks[0], parts[0])] + [future.result() for future in others])
         if status == kernel.RAISED:

@@ -16,6 +16,7 @@ from signrl_envs.simulation.transition import STEP
 FINISHED, CUT, STOPPED, RAISED = range(4)
 RETURN, TOTAL, DISCOUNT = range(3)  # The rows of `sums`.
 SURVIVED = DISCOUNT  # In the results: whether the episode was still alive when it was cut.
+_VECTOR = 4  # The plant skips the lanes after the last busy one, in whole vectors.
 
 
 class Block(NamedTuple):
@@ -106,7 +107,7 @@ def play(
         disturbance. A last signal begins with alive and failed.
     """
     status = FINISHED
-    next_job = n_busy = 0
+    next_job = n_busy = n_lanes = 0
     jobs = np.full(LANES, -1)
     for k in range(LANES):  # Spare lanes need a state too, since all are observed.
         b.seed[k] = seeds[0]
@@ -139,6 +140,8 @@ def play(
                     n_busy += 1
                     if call(b.code, (b.record, k, LANES)):
                         return RAISED
+                if jobs[k] >= 0:
+                    n_lanes = (k // _VECTOR + 1) * _VECTOR
             if n_busy == 0:
                 return status
 
@@ -153,7 +156,7 @@ def play(
             add_events(events, 0, b.seed, b.step[0], b.disturbance)
         if len(trace):
             _trace(b, 0, LANES, jobs, trace, offset)
-        if call(b.code, (b.record, STEP, min(len(seeds), LANES))):
+        if call(b.code, (b.record, STEP, n_lanes)):
             return RAISED
         reward = alive * load(b.reward, 0)
         discount = load(b.sums, DISCOUNT)

@@ -17,8 +17,8 @@ from signrl_envs.compiling.arithmetic import Function
 from signrl_envs.compiling.cache import ForgivingCache
 from signrl_envs.compiling.linking import as_a_whole
 
-LANES = 32
-"""Episodes simulated side by side: enough to hide the latency of a step, few enough to fill."""
+LANES = 16
+"""Episodes simulated side by side: enough to hide the latency of a step, few enough to fill and to stay in cache."""
 
 _INLINED = {"error_model": "numpy", "forceinline": True}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from signrl_envs.compiling.jit import LANES, also_compiled
-from signrl_envs.plant import MAX_DELAY
+from signrl_envs.plant import LARGEST_STATE, MAX_DELAY
 from signrl_envs.simulation import noise
 from signrl_envs.simulation.integrals import bound_side, integrate, is_blocked
 from signrl_envs.simulation.tuples import as_array, column, put, span
@@ -65,6 +65,21 @@ def actuate(lanes: Any, n: int) -> None:
         noise.fill_normal(samples, lanes.seed, lanes.step, noise.PROCESS + i, 0, n)
         for k in span(0, n):
             lanes.noise[i, k] = level * samples[k]
+
+
+@also_compiled
+def state_size(lanes: Any, k: int) -> float:
+    size = 0.0
+    for i in range(len(lanes.state)):
+        size += abs(lanes.state[i, k])
+    return size
+
+
+@also_compiled
+def undo_divergence(lanes: Any, n: int) -> None:
+    for k in span(0, n):
+        if not state_size(lanes, k) < LARGEST_STATE:
+            put(lanes.state, k, column(lanes.previous, k))
 
 
 @also_compiled

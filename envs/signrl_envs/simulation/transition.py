@@ -16,8 +16,16 @@ import numpy as np
 from signrl_envs.compiling.jit import LANES
 from signrl_envs.plant import LARGEST_STATE, MAX_DELAY, Plant
 from signrl_envs.simulation.equations import Equations, Wrap
-from signrl_envs.simulation.stages import actuate, add_noise, begin, read_sensors, sense_errors
-from signrl_envs.simulation.tuples import add_scaled, column, put, span
+from signrl_envs.simulation.stages import (
+    actuate,
+    add_noise,
+    begin,
+    read_sensors,
+    sense_errors,
+    state_size,
+    undo_divergence,
+)
+from signrl_envs.simulation.tuples import add_scaled, column, fenced, put, span
 
 STEP = -1
 """Given to `advance` in place of the number of a lane to start: all lanes take a step."""
@@ -75,7 +83,7 @@ def record_type(plant: Plant) -> np.dtype:
 
 def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: function) -> Any:
     """Make `advance(lanes, lane, n_lanes)`, which starts that lane from its seed, or for `STEP` steps the first n."""
-    n_states, _, _, _, n_measurements, n_errors, n_integrals = plant.sizes
+    *_, n_measurements, n_errors, n_integrals = plant.sizes
     _, substep, score, failed, done, observe, output, reference, _ = equations
     Params = plant.params_type
     no_integrals = (0.0,) * n_integrals
@@ -88,13 +96,14 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
     def evolve(lanes: Any, offset: float, h: float, n: int) -> None:
         dt = lanes.dt[0]
         for k in span(0, n):
+            x = column(lanes.state, k)
             if lanes.alive[k] > lanes.failed[k]:
                 d = column(lanes.disturbance, k)
                 p = Params(*column(lanes.params, k))
                 u = disturb(column(lanes.applied, k), d)
                 t = lanes.step[k] * dt + offset
-                x = substep(column(lanes.state, k), u, p, t, d, column(lanes.noise, k), h, column(lanes.bounces, k))
-                put(lanes.state, k, x)
+                x = substep(x, u, p, t, d, column(lanes.noise, k), h, column(lanes.bounces, k))
+            put(lanes.state, k, fenced(x))
 
     @wrap
     def watch_limits(lanes: Any, offset: float, n: int) -> None:
@@ -112,37 +121,36 @@ def build(plant: Plant, equations: Equations, wrap: Wrap = lambda function: func
         horizon = lanes.horizon[0]
         max_cost = lanes.max_cost[0]
         crash_cost = lanes.crash_cost[0]
+        n_diverged = 0
         for k in span(0, n):
+            outcome = (lanes.reward[k], lanes.step[k], lanes.total[k], lanes.failed[k], lanes.alive[k])
             if lanes.alive[k]:
                 x = column(lanes.previous, k)
                 x_next = column(lanes.state, k)
                 step = lanes.step[k]
                 p = Params(*column(lanes.params, k))
                 r = column(lanes.reference, k)
-                size = 0.0
-                for i in range(n_states):
-                    size += abs(lanes.state[i, k])
                 reward = math.nan
                 crashed = True
                 over = 0.0
-                if size < LARGEST_STATE:
+                if state_size(lanes, k) < LARGEST_STATE:
                     u = column(lanes.applied, k)
                     u_prev = column(lanes.applied_before, k)
                     reward = sign * score(x, u, p, step * dt, r, x_next, u_prev)[0]
                     crashed = failed(x_next, p, (step + 1) * dt, r)[0] != 0.0
                     over = done(x_next, p, (step + 1) * dt, r)[0]
                 else:
-                    put(lanes.state, k, x)
+                    n_diverged += 1
                 crashed |= (lanes.failed[k] != 0.0) | (over != over) | (not -max_cost <= reward < math.inf)
                 if crashed:
                     # Costs more than surviving the whole horizon would, and more the earlier it comes.
                     worst = min(-reward, max_cost) if -reward > crash_cost else crash_cost
                     reward = -worst * (2 * horizon - min(step, horizon - 1)) - max(lanes.total[k], 0.0)
-                lanes.reward[k] = reward
-                lanes.step[k] = step + 1
-                lanes.total[k] += reward
-                lanes.failed[k] = crashed
-                lanes.alive[k] = 0.0 if crashed | (over != 0.0) else 1.0
+                alive = 0.0 if crashed | (over != 0.0) else 1.0
+                outcome = (reward, step + 1, lanes.total[k] + reward, 1.0 if crashed else 0.0, alive)
+            lanes.reward[k], lanes.step[k], lanes.total[k], lanes.failed[k], lanes.alive[k] = fenced(outcome)
+        if n_diverged:
+            undo_divergence(lanes, n)
 
     @wrap
     def estimate_outputs(lanes: Any, first: int, n: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, overload, type_callable
@@ -68,6 +69,19 @@ def _put(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     for i, cell in enumerate(_cells(context, builder, signature, args)):
         builder.store(builder.extract_value(args[2], i), cell)
     return context.get_dummy_value()
+
+
+def fenced(x: Vector) -> Vector:
+    """The same values. LLVM then stores them whole, and not under a mask, which is ten times slower on some CPUs."""
+    return x
+
+
+@_compiled_form(fenced, lambda x: x)
+def _fenced(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    number = ir.DoubleType()
+    identity = builder.module.declare_intrinsic("llvm.canonicalize", [number], ir.FunctionType(number, [number]))
+    values = [builder.call(identity, [value]) for value in cgutils.unpack_tuple(builder, args[0])]
+    return context.make_tuple(builder, signature.return_type, values)
 
 
 def add_scaled(x: Vector, scale: float, y: Vector) -> Vector:
