@@ -117,7 +117,8 @@ def test_poles_and_gains_are_the_analytic_ones(delay):
 
 def test_what_has_no_meaningful_poles_is_named():
     leaky = INTEGRATOR.replace(step=lambda x, u: 0.5 * x + u)
-    cases = [(INTEGRATOR, 50, 0, "limit cycle"), (leaky, 0, 9, "saturated"), (INTEGRATOR, 0, 1e-3, "not settled")]
+    chattering = INTEGRATOR.replace(start=[0.4])  # From 0.5, one saturated step would land on the equilibrium.
+    cases = [(chattering, 50, 0, "limit cycle"), (leaky, 0, 9, "saturated"), (INTEGRATOR, 0, 1e-3, "not settled")]
     for plant, gain, bias, verdict in [*cases, (INTEGRATOR.replace(failed=lambda x: x[0] > 9), -1, 0, "failed")]:
         (loop,) = check_closed_loop(linear_model(plant, gain, bias), plant)
         assert (loop.verdict, loop.poles) == (verdict, None)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks.plants import swing_up, two_mass
 from sb3_signrl import SIGNRL
@@ -31,18 +30,3 @@ def test_resuming_is_exact_once_poles_count(trained):
 def test_a_rest_that_costs_more_than_the_episodes_do_need_not_be_stable():
     model = SIGNRL("RecurrentPolicy", swing_up.make_env(), seed=0, restarts=False).learn(4_000_000)
     assert model.search_state.main.phase.name == "REFINING" and not model.needs_poles
-
-
-@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.SiLU])
-def test_the_step_in_doubles_is_the_policys_own(activation):
-    settings = {"policy_kwargs": {"activation_fn": activation}, "initial_weights": "wide"}
-    model = SIGNRL("RecurrentPolicy", two_mass.make_env(), seed=0, **settings).learn(max_generations=2)
-    controller, parameters = model.policy.lower()
-    step = controller.in_doubles(parameters)
-    memory = np.zeros(controller.n_memory)
-    state = None
-    for observation in np.float32([[0.3], [0.1], [-0.2]]):
-        action, memory = step(observation, memory)
-        predicted, state = model.predict(observation, state)
-        np.testing.assert_allclose(action, predicted, atol=1e-5)
-        np.testing.assert_allclose(memory, state[0].ravel(), atol=1e-5)

@@ -11,8 +11,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_signrl import rollout
 from sb3_signrl.controllers.base import NotLowerable
+from sb3_signrl.controllers.doubles import act_in_doubles, is_exact
+from sb3_signrl.controllers.encoding import encode
 from sb3_signrl.controllers.policy import ControllerPolicy
-from sb3_signrl.controllers.recurrent import Recurrent
 from sb3_signrl.loop import parts
 from sb3_signrl.loop.layers import Role, normalizers, walk
 from sb3_signrl.loop.statistics import set_moments
@@ -62,19 +63,22 @@ def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize 
             raise _cannot_follow(part.name)
     before: list[Callable[[Any], Any]] = []
     after: list[Callable[[Any], Any]] = []
+    may_round = False
     for layer in walk(env):
         wrapper = layer.wrapper
         if layer.role is not Role.PART:
             continue
         inside = wrapper.env.observation_space
+        part = layer.part()
+        may_round |= isinstance(part, parts.Unknown)
         if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(wrapper.observation, inside):
-            before.insert(0, wrapper.observation)
+            before.insert(0, part.scaled if isinstance(part, parts.Affine) else wrapper.observation)
         elif _steps_as(wrapper, gym.ActionWrapper) and _is_static(wrapper.action, wrapper.action_space):
             after.append(wrapper.action)
         elif layer.name in [part.name for part in rollout.describe(DummyVecEnv([lambda: env]), trial=True).parts]:
             raise _cannot_follow(layer.name)
 
-    inner = _function_control(model) if isinstance(model, FunctionModel) else _policy_control(pilot)
+    inner = _function_control(model) if isinstance(model, FunctionModel) else _policy_control(pilot, env)
 
     def act(signal: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         for stage in before:
@@ -84,47 +88,45 @@ def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize 
             signal = stage(signal)
         return np.asarray(signal, dtype=float).ravel(), memory
 
-    return Control(act, inner.n_memory, inner.is_float64 and not (before or after))
+    return Control(act, inner.n_memory, inner.is_float64 and not may_round)
 
 
-def _policy_control(pilot: Pilot) -> Control:
+def _policy_control(pilot: Pilot, env: gym.Env) -> Control:
     policy = pilot.model.policy
-    n_memory = 0
-    if isinstance(policy, ControllerPolicy):
-        controller, parameters = policy.lower()
-        n_memory = controller.n_memory
-
-        def act_exactly(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """`predict` would round the action to float32, and takes several times as long."""
-            following = memory.copy()
-            action = controller.act(parameters, np.reshape(observation, (1, -1)), following[None])[0][0]
-            # What is lost in the rounding of the other entries, such as a PID's carry, is no state.
-            following[np.abs(following) < _ROUNDING * np.abs([memory, following]).max(initial=0.0)] = 0.0
-            return action, following
-
-        if not pilot.parts and (controller.is_tuned or _acts_as_lowered(pilot.model)):
-            if isinstance(controller, Recurrent):  # Most activations still round, so its differences stay coarse.
-                return Control(controller.in_doubles(parameters), n_memory, is_float64=False)
-            return Control(act_exactly, n_memory, is_float64=controller.is_tuned)
-
-    def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pilot.state = (memory[None],) if n_memory else None
-        action = pilot(observation)
-        if pilot.state is None:
-            return action, memory
-        if not n_memory:
-            raise _cannot_follow(type(policy).__name__)
-        return action, pilot.state[0][0]
-
-    return Control(act, n_memory, is_float64=False)
-
-
-def _acts_as_lowered(model: Any) -> bool:
     try:
-        lower(model)
+        lowered = policy.lower() if isinstance(policy, ControllerPolicy) else lower(pilot.model)
     except NotLowerable:
-        return False
-    return True
+        return _predicting_control(pilot)
+    controller, parameters = lowered
+
+    def act(observation: Any, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Not by `predict` or the pilot, which round to float32."""
+        for part in pilot.parts:
+            if isinstance(part, parts.Affine):
+                observation = part.scaled(observation)
+            else:
+                observation = part.observe(observation, {"space": env.observation_space})
+        inputs = encode(controller.observation_space, observation)
+        ((action,),), ((following,),) = act_in_doubles(controller, parameters, inputs[None], memory[None, None])
+        # What is lost in the rounding of the other entries, such as a PID's carry, is no state.
+        if controller.is_tuned:
+            following[np.abs(following) < _ROUNDING * np.abs([memory, following]).max(initial=0.0)] = 0.0
+        action = action.reshape(policy.action_space.shape)
+        for part in reversed(pilot.parts):
+            action = part.act(action)
+        return action, following
+
+    return Control(act, controller.n_memory, is_exact(controller))
+
+
+def _predicting_control(pilot: Pilot) -> Control:
+    def act(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        action = pilot(observation)
+        if pilot.state is not None:
+            raise _cannot_follow(type(pilot.model.policy).__name__)
+        return action, memory
+
+    return Control(act, 0, is_float64=False)
 
 
 def _function_control(model: FunctionModel) -> Control:

@@ -19,8 +19,8 @@ from sb3_signrl.controllers.simd import clamp, if_greater, inline, load, store, 
 from signrl_envs.compiling.jit import LANES
 
 TANH = "Tanh"
-_SELU_SCALE = 1.0507009873554805
-_SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
+SELU_ALPHA = 1.6732632423543772
 _ROOT_HALF = math.sqrt(0.5)
 _LOWEST_EXPONENT = -17.0  # Below it, exp(x) - 1 rounds to -1.
 _NUDGE = 2.0**-6  # For a slope by differences in float32.
@@ -158,8 +158,8 @@ ACTIVATIONS = {
         lambda x: clamp(x, 0.0, 6.0), _c_clamp("{x}", 0.0, 6.0), lambda g, x: g.clamp(x, 0.0, 6.0), 1.0
     ),
     "SELU": Activation(
-        lambda x: _SELU_SCALE * if_greater(x, 0.0, x, _SELU_ALPHA * _expm1(x)),
-        f"{_SELU_SCALE:.8f}f * ({{x}} > 0.0f ? {{x}} : {_SELU_ALPHA:.8f}f * expm1f({{x}}))",
+        lambda x: SELU_SCALE * if_greater(x, 0.0, x, SELU_ALPHA * _expm1(x)),
+        f"{SELU_SCALE:.8f}f * ({{x}} > 0.0f ? {{x}} : {SELU_ALPHA:.8f}f * expm1f({{x}}))",
         _node("Selu"),
         1.0,
     ),

@@ -9,13 +9,11 @@ from which a derivative, a lead or a lag is a linear law. Its weights follow the
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_signrl.controllers.activations import values_and_slopes
-from sb3_signrl.controllers.base import Activity, Controller, Frame, LinearLaw, Parameters, Tensor, law
+from sb3_signrl.controllers.base import Activity, Controller, Frame, LinearLaw, Tensor, law
 from sb3_signrl.controllers.heads import Head, to_action
 from sb3_signrl.controllers.network import Network, load_inputs, run_layers
 from sb3_signrl.controllers.simd import clamp, load, single, store
@@ -103,27 +101,6 @@ class Recurrent(Network):
         following = g("Gemm", g("Concat", inputs, memory, axis=1), *self.filter(weights), transB=1)
         following = g.clamp(following, -MEMORY_LIMIT, MEMORY_LIMIT)
         return self.layers_graph(g, weights, g("Concat", inputs, following, axis=1)), following
-
-    def in_doubles(self, parameters: Parameters) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        """
-        One step with continuous actions, from an observation and a memory to the action and the next memory.
-
-        Trained gains are large and nearly cancel, so in float32 its differences would be mostly rounding.
-        """
-        weights = parameters.weights[0].astype(float)
-        matrix, offset = self.filter(weights)
-        *hidden, (last, last_biases) = self.layers(weights)
-        limit = self.structure.input_limit
-
-        def step(observation: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            inputs = ((observation.ravel() - parameters.mean[0]) * parameters.input_scale[0]).clip(-limit, limit)
-            memory = (matrix @ np.concatenate([inputs, memory]) + offset).clip(-MEMORY_LIMIT, MEMORY_LIMIT)
-            signals = np.concatenate([inputs, memory])
-            for layer, biases in hidden:
-                signals, _ = values_and_slopes(self.activation, layer @ signals + biases)
-            return self.head.offset + self.head.scale * np.tanh(last @ signals + last_biases), memory
-
-        return step
 
     input_weights = Controller.input_weights
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
+from sb3_signrl.controllers.doubles import act_in_doubles
 from sb3_signrl.linear import frequency
 from sb3_signrl.linear.operating import OperatingPoint
 from sb3_signrl.linear.systems import with_delay
@@ -143,28 +144,20 @@ class Loops:
     def _slopes(self, rows: np.ndarray, y: np.ndarray, memory: np.ndarray) -> Slopes:
         """By central differences, from one call of the controller."""
         controller = self._controller
-        which = self._which[rows]
+        parameters = self._parameters.take(self._which[rows])
         point = np.hstack([y, memory])
-        n_pairs, size = point.shape
+        size = point.shape[1]
         n = y.shape[1]
-        if controller.is_tuned:  # In float64.
+        if controller.is_tuned:
             steps = 1e-6 * (1e-2 + np.abs(point))
-            shares = np.array([1.0])
         else:
-            scale = self._parameters.input_scale[which]
-            steps = 1e-3 * np.hstack([1 / np.where(scale == 0, 1.0, scale), np.ones(memory.shape)])
-            # A network's filter is linear, so long steps are exact. Slow poles need that precision.
-            shares = np.array([1.0, 300.0] if memory.size else [1.0])
-        shifts = np.kron(np.outer(shares, [1, -1]).reshape(-1, 1), np.eye(size))
-        shifts = np.vstack([shifts, np.zeros(size)])
-        trials = (point[:, None] + shifts * steps[:, None]).reshape(-1, size)
-        following = trials[:, n:].copy()
-        actions, _ = controller.act(self._parameters, trials[:, :n], following, np.repeat(which, len(shifts)))
-        outputs = np.hstack([actions, following]).reshape(n_pairs, len(shifts), -1)
-        ends = outputs[:, :-1].reshape(n_pairs, len(shares), 2, size, -1)
-        estimates = (ends[:, :, 0] - ends[:, :, 1]) / (2 * shares[:, None, None] * steps[:, None, :, None])
-        m = controller.n_actions
-        slopes = np.concatenate([estimates[:, 0, :, :m], estimates[:, -1, :, m:]], axis=2).mT
+            scale = np.hstack([parameters.input_scale, np.ones(memory.shape)])
+            steps = 1e-6 / np.where(scale == 0, 1.0, scale)
+        steps = (point + steps) - point  # What rounding leaves of them, beside a large offset.
+        shifts = np.vstack([np.eye(size), -np.eye(size), np.zeros(size)])
+        trials = point[:, None] + shifts * steps[:, None]
+        outputs = np.concatenate(act_in_doubles(controller, parameters, trials[..., :n], trials[..., n:]), axis=2)
+        slopes = ((outputs[:, :size] - outputs[:, size:-1]) / (2 * steps[:, :, None])).mT
         return Slopes(outputs[:, -1], slopes[:, :, :n], slopes[:, :, n:])
 
 

@@ -77,9 +77,12 @@ class Affine(Part):
         return math.inf
 
     def observe(self, observation: Any, memory: dict[str, Any]) -> Any:
+        return self.scaled(observation, np.float32)
+
+    def scaled(self, observation: Any, dtype: type = float) -> Any:
         changed = _by_key(observation)
         for key, (mean, scale) in self.lines.items():
-            changed[key] = np.clip((changed[key] - mean) * scale, -self.limit, self.limit).astype(np.float32)
+            changed[key] = np.clip((changed[key] - mean) * scale, -self.limit, self.limit).astype(dtype)
         return changed.get(WHOLE, changed)
 
 
