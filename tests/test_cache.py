@@ -17,6 +17,7 @@ from numba.core.caching import IndexDataCacheFile
 
 from signrl_envs import Plant
 from signrl_envs.compiling import compiler, jit, store
+from signrl_envs.compiling.linking import as_a_whole
 from signrl_envs.simulation import calibration
 from signrl_envs.simulation.simulator import Simulation
 from tests.helpers import python
@@ -309,3 +310,17 @@ def test_others_code_can_share_numbas_functions_with_ours():
         return np.linspace(0, 1, n).astype(np.int16).cumsum()[-1]
 
     assert jit.jit(spread)(3) == numba.njit(spread)(3) == 1
+
+
+def test_an_overload_that_is_remembered_still_follows_types_and_constants():
+    def doubled(x):
+        raise NotImplementedError
+
+    @numba.extending.overload(doubled, prefer_literal=True)
+    def choose(x):
+        constant = getattr(x, "literal_value", None)
+        return (lambda x: x + x) if constant is None else (lambda x: 2 * constant)
+
+    with as_a_whole():
+        function = numba.njit("(i8, f8)")(lambda n, x: (doubled(1), doubled(n), doubled(2), doubled(x), doubled(1)))
+    assert function(5, 0.25) == (2, 10, 4, 0.5, 2)

@@ -13,12 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.core import cgutils, errors
+from numba.core import cgutils, config, errors
 from numba.core.codegen import JITCodeLibrary, RuntimeLinker
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
 from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack, TargetConfig
+from numba.core.types.functions import BaseFunction
 
 _ENVIRONMENT = "_ZN08NumbaEnv"  # Begins the name of a function's link to Python objects, which `print` needs.
 _WRAPPERS = ("_ZN7cpython", "cfunc.")
@@ -67,10 +68,19 @@ class Library(JITCodeLibrary):
         # Without this round, long loops reach the vectoriser in a form that it gives up on.
         for function in whole.functions:
             if not function.is_declaration and not function.name.startswith(_WRAPPERS):
-                passes, builder = self._codegen._function_pass_manager()
-                passes.run(function, builder)
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(whole, builder)
+                self._optimize(function, llvm.PassBuilder.getFunctionPassManager)
+        self._optimize(whole, llvm.PassBuilder.getModulePassManager)
+
+    def _optimize(self, code: llvm.ModuleRef | llvm.ValueRef, pipeline: Any) -> None:
+        options = llvm.create_pipeline_tuning_options(int(config.OPT))
+        options.loop_vectorization = config.LOOP_VECTORIZE
+        options.slp_vectorization = config.SLP_VECTORIZE
+        # A plant's loops over its states must unroll for those over its lanes to vectorise. Elsewhere it gains nothing.
+        options.loop_unrolling = "wrapper" not in self._parts
+        builder = llvm.create_pass_builder(self._codegen._tm, options)
+        passes = pipeline(builder)
+        passes.add_refprune_pass()
+        passes.run(code, builder)
 
     def finalize(self) -> None:
         if "wrapper" in self._parts:
@@ -164,6 +174,22 @@ def _defaults(kind: Any) -> dict[str, Any]:
     return {name: option.default for name, option in kind.options.items()}
 
 
+def _remembering(resolve: Any) -> Any:
+    """Numba tries all the overloads of an operator anew, for each use of it and in each round of inference."""
+    known: dict[Any, Any] = {}
+
+    def get_call_type(function: BaseFunction, context: Any, arguments: Any, keywords: Any) -> Any:
+        options = ConfigStack.top_or_none()  # They select the overload's code. Kept, so that their id is not reused.
+        key = (function, *arguments, *dict(keywords).items(), id(options))
+        if key not in known:
+            signature = resolve(function, context, arguments, keywords)
+            known[key] = signature, function.get_impl_key(signature), options
+        signature, function._impl_keys[signature.args], _ = known[key]
+        return signature
+
+    return get_call_type
+
+
 def _resume_collecting() -> None:
     if not gc.get_freeze_count():  # This makes the new objects old, and saves scanning them all at once.
         gc.freeze()
@@ -181,6 +207,7 @@ def as_a_whole() -> Iterator[None]:
             (context.codegen(), "_library_class", Library),
             (type(context), "create_cfunc_wrapper", _wrap_if_cfunc),
             (TargetConfig, "values", _option_values),
+            (BaseFunction, "get_call_type", _remembering(BaseFunction.get_call_type)),
             (errors.termcolor(), "errmsg", str),  # Typing makes thousands of errors that nobody reads.
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
