@@ -283,6 +283,12 @@ def test_what_cannot_compile_is_named_and_runs_in_python(cost, named):
         compile_plant(plant(cost=cost))
 
 
+@pytest.mark.parametrize("a", [np.array([0.1, -2.0, 3.7]), np.array([1, 2, 3]), np.eye(3), [0.5, 1, inf]])
+def test_a_cross_product_in_python_is_numpys_to_the_last_bit(a):
+    b = np.array([1e-3, 0.7, -1.3])
+    np.testing.assert_array_equal(interpreted(lambda x: np.cross(x, b), "dynamics")(x=a), np.cross(a, b), strict=True)
+
+
 def test_python_sees_edits_and_reports_the_users_line(monkeypatch):
     function = interpreted(lambda x: ratio(TABLE[x], 2), "cost")
     assert function(x=0) == 5

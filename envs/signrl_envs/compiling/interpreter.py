@@ -6,6 +6,8 @@ import types
 import weakref
 from typing import Any
 
+import numpy as np
+
 from signrl_envs.compiling import arithmetic, bytecode
 from signrl_envs.compiling.origins import is_library
 
@@ -25,11 +27,20 @@ def interpreted(function: arithmetic.Function, role: str) -> arithmetic.Function
     return guarded
 
 
+def _cross(a: Any, b: Any, *axes: Any, **options: Any) -> np.ndarray:
+    """For two plain vectors, NumPy's own would take most of the time of a rigid body's step."""
+    if axes or options or not all(type(v) is np.ndarray and v.shape == (3,) and v.dtype == float for v in (a, b)):
+        return np.cross(a, b, *axes, **options)
+    a0, a1, a2 = a.tolist()
+    b0, b1, b2 = b.tolist()
+    return np.array([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0])
+
+
 class Translator:
     """Translates each function as it is called. The copy shares its globals and cells, so it sees every edit."""
 
     def __init__(self, strict: bool) -> None:
-        self._functions = arithmetic.functions(strict) | {id(map): self._map}
+        self._functions = arithmetic.functions(strict) | {id(map): self._map, id(np.cross): _cross}
         self._hooks = arithmetic.operators(strict) | {"call": self.callee}
         self._codes: dict[int, types.CodeType | None] = {}  # By id. None stands for "run it as it is".
 

@@ -1,5 +1,6 @@
 """Checks compiled code by replaying episodes in Python."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,7 +44,7 @@ def _compare(python: Any, machine: Any) -> None:
     for name, meaning in _SIGNALS.items():
         expected = getattr(python, name)[..., 0]
         found = getattr(machine, name)[..., 0]
-        if (found == expected).all():
+        if all(map(math.isclose, found.flat, expected.flat, strict=True)):  # Stricter than the next, and quicker.
             continue
         rounding = 1e-12 * np.abs(np.nan_to_num(np.append(expected, python.state[:, 0]))).max()
         if not np.allclose(found, expected, rtol=1e-7, atol=rounding, equal_nan=True):
