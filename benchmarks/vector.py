@@ -42,6 +42,7 @@ def cart_pole(rounds=2):
         "128 slots": (lambda: gym.make_vec("CartPole-v1", 128), {}),
         "128 slots, 4 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 128), {"n_eval_episodes": 4}),
         "256 slots, 8 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 256), {"n_eval_episodes": 8}),
+        "512 slots, 16 episodes a particle": (lambda: gym.make_vec("CartPole-v1", 512), {"n_eval_episodes": 16}),
     }
     scores = {name: [] for name in setups}
 

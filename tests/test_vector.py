@@ -352,3 +352,12 @@ def test_other_kinds_of_pool_are_explained():
         SIGNRL("MlpPolicy", envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
     with pytest.raises(ValueError, match="make_gymnasium"):
         SIGNRL("MlpPolicy", envpool.make_dm("CartPole-v1"))
+
+
+@pytest.mark.filterwarnings("error:`env` steps all")
+def test_slots_that_stay_idle_are_warned_of_with_the_episodes_that_fill_them():
+    env = gym.make_vec("CartPole-v1", 1024)
+    with pytest.warns(UserWarning, match=r"1,024 slots, but .* n_eval_episodes=3\d ") as caught:
+        SIGNRL("MlpPolicy", env, seed=0, n_particles=28).learn(max_generations=5)
+    assert len(caught) == 1
+    SIGNRL("MlpPolicy", env, seed=0, n_particles=28, n_eval_episodes=30).learn(max_generations=5)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_signrl.checks import warn
 from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.tally import Moments, pool
@@ -18,6 +19,9 @@ from sb3_signrl.rollout.access import Access
 from sb3_signrl.rollout.base import Backend, Episodes, Jobs, Rules, dealing_order
 from sb3_signrl.rollout.vector import Endings, GymVecEnv
 from sb3_signrl.rollout.vector_slots import Slots
+
+_TYPICAL_RUN = 4  # By this one, the search has settled on its number of episodes.
+_MOSTLY_IDLE = 4  # Slots for each episode.
 
 
 class SteppedBackend(Backend):
@@ -43,9 +47,11 @@ class SteppedBackend(Backend):
             self.normalizer.venv.observation_space if self.normalizer and self.normalizer.norm_obs else None
         )
         self.n_tallied = len(encoding.measured_inputs(self.raw_space)) if self.raw_space else controller.n_inputs
+        self._n_runs = 0
 
     def run(self, parameters: Parameters, jobs: Jobs) -> Episodes:
         n_slots = self.venv.num_envs
+        self._warn_of_idle_slots(len(jobs.seeds), len(parameters.weights))
         n_raw = self.n_tallied if self.raw_space else None
         slots = Slots(n_slots, self.controller, parameters, jobs, self.rules, n_raw)
         seeds = jobs.seeds
@@ -71,6 +77,15 @@ class SteppedBackend(Backend):
             rms = running.get(key) if isinstance(running, dict) else running
             if rms is not None and n:
                 rms.update_from_moments(mean[place].reshape(part.shape), variance[place].reshape(part.shape), n)
+
+    def _warn_of_idle_slots(self, n_jobs: int, n_controllers: int) -> None:
+        n_slots = self.venv.num_envs
+        self._n_runs += 1
+        if self._n_runs == _TYPICAL_RUN and n_slots > _MOSTLY_IDLE * n_jobs and not self.pool_gate:
+            warn(
+                f"`env` steps all of its {n_slots:,} slots, but a generation has only {n_jobs} episodes. Use fewer "
+                f"slots, or fill them with n_eval_episodes={n_slots // (n_controllers + 3)} and train for more steps."
+            )
 
     def _deal(self, jobs: np.ndarray, seeds: np.ndarray) -> list[Iterator[int]]:
         """Seed the coming reset, and return each slot's jobs."""

@@ -40,7 +40,8 @@ class Translator:
     """Translates each function as it is called. The copy shares its globals and cells, so it sees every edit."""
 
     def __init__(self, strict: bool) -> None:
-        self._functions = arithmetic.functions(strict) | {id(map): self._map, id(np.cross): _cross}
+        own: dict[int, arithmetic.Function] = {id(map): self._map, id(np.cross): _cross}
+        self._functions = arithmetic.functions(strict) | own
         self._hooks = arithmetic.operators(strict) | {"call": self.callee}
         self._codes: dict[int, types.CodeType | None] = {}  # By id. None stands for "run it as it is".
 
