@@ -22,6 +22,7 @@ LAG = Plant(
     cost=lambda x: (x[0] - REST) ** 2,
     start=[REST + 1e-3],
     actions=[(-2, 2)],
+    observation_bounds=[(-4, 4)],
     dt=DT,
     max_steps=100,
 )
@@ -50,22 +51,33 @@ def filtered(env, at_rest):
     return model, control.ss(lags[:, 1:], lags[:, :1], through[1:], gains[0] + through[0], DT)
 
 
-def assert_poles(model, source, law):
+def assert_poles(model, source, law, atol=1e-6):
     expected = control.feedback(SAMPLED, law, sign=1).poles()
     poles = check_closed_loop(model, source)[0].linear.poles()
-    np.testing.assert_allclose(np.sort_complex(poles), np.sort_complex(expected), atol=1e-6)
+    np.testing.assert_allclose(np.sort_complex(poles), np.sort_complex(expected), atol=atol)
 
 
 @pytest.mark.parametrize("given_env", [False, True], ids=["recorded", "live"])
 @pytest.mark.parametrize(
     ("wrap", "at_rest", "gain"),
-    [(lambda env: env, REST, 2.0), (unit_actions, REST, 2.0), (halved, (REST - MEAN) / 2, 1.0)],
-    ids=["bare", "RescaleAction", "NormalizeObservation"],
+    [
+        pytest.param(lambda env: env, REST, 2.0, id="bare"),
+        pytest.param(unit_actions, REST, 2.0, id="RescaleAction"),
+        pytest.param(halved, (REST - MEAN) / 2, 1.0, id="NormalizeObservation"),
+        pytest.param(lambda env: gym.wrappers.RescaleObservation(env, 0.0, 4.0), (REST + 4) / 2, 1.0, id="Rescale"),
+        pytest.param(gym.wrappers.FlattenObservation, REST, 2.0, id="FlattenObservation"),
+    ],
 )
 def test_a_filter_with_cancelling_gains_has_its_poles(wrap, at_rest, gain, given_env):
     env = wrap(LAG.make())
     model, law = filtered(env, at_rest)
     assert_poles(model, env if given_env else LAG, gain * law)
+
+
+def test_a_filter_has_its_poles_behind_a_wrapper_that_rounds():
+    env = gym.wrappers.TransformObservation(LAG.make(), np.float32, None)
+    model, law = filtered(env, REST)
+    assert_poles(model, env, 2 * law, atol=1e-3)
 
 
 @pytest.mark.parametrize("algorithm", [SIGNRL, A2C])

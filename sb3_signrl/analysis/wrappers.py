@@ -1,6 +1,7 @@
 """What an env's wrappers put between a model and its plant."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -70,9 +71,11 @@ def control_of(model: Any, source: Plant | gym.Env, vec_normalize: VecNormalize 
             continue
         inside = wrapper.env.observation_space
         part = layer.part()
-        may_round |= isinstance(part, parts.Unknown)
-        if _steps_as(wrapper, gym.ObservationWrapper) and _is_static(wrapper.observation, inside):
-            before.insert(0, part.scaled if isinstance(part, parts.Affine) else wrapper.observation)
+        may_round |= not isinstance(part, parts.Affine | parts.Reshape | parts.ScaleAction)
+        if isinstance(part, parts.Affine | parts.Reshape):
+            before.insert(0, functools.partial(_unrounded, part, inside))
+        elif _steps_as(wrapper, gym.ObservationWrapper) and _is_static(wrapper.observation, inside):
+            before.insert(0, wrapper.observation)
         elif _steps_as(wrapper, gym.ActionWrapper) and _is_static(wrapper.action, wrapper.action_space):
             after.append(wrapper.action)
         elif layer.name in [part.name for part in rollout.describe(DummyVecEnv([lambda: env]), trial=True).parts]:
@@ -102,10 +105,7 @@ def _policy_control(pilot: Pilot, env: gym.Env) -> Control:
     def act(observation: Any, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Not by `predict` or the pilot, which round to float32."""
         for part in pilot.parts:
-            if isinstance(part, parts.Affine):
-                observation = part.scaled(observation)
-            else:
-                observation = part.observe(observation, {"space": env.observation_space})
+            observation = _unrounded(part, env.observation_space, observation)
         inputs = encode(controller.observation_space, observation)
         ((action,),), ((following,),) = act_in_doubles(controller, parameters, inputs[None], memory[None, None])
         # What is lost in the rounding of the other entries, such as a PID's carry, is no state.
@@ -117,6 +117,10 @@ def _policy_control(pilot: Pilot, env: gym.Env) -> Control:
         return action, following
 
     return Control(act, controller.n_memory, is_exact(controller))
+
+
+def _unrounded(part: parts.Part, space: gym.Space, observation: Any) -> Any:
+    return part.scaled(observation) if isinstance(part, parts.Affine) else part.observe(observation, {"space": space})
 
 
 def _predicting_control(pilot: Pilot) -> Control:
