@@ -2,7 +2,7 @@
 How good the trained policies are: `python -m benchmarks.quality [cartpole] [classic] [physics] [ablation] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 6000 and reported on seeds from 6000.
+Defaults are tuned on seeds below 7000 and reported on seeds from 7000.
 """
 
 import argparse
@@ -58,7 +58,7 @@ VARIANTS = {
     "no covariance": {"covariance.RATE": 0.0, "starts.REFINING_RATE": 0.0},
     "no searched limits": {"saturation.STRIDE": 0.0},
     "no step-size rule": {"attempt.STEP_SIZE_RATE": 0.0},
-    "no cooling on lost matches": {"attempt.SETBACK_COOLING": 1.0},
+    "no hot spells": {"annealing.SHORTEST_HOT": math.inf},
     "no restarts": {"restarts": False},
     "no hard starts": {"contest.FEWEST_FOR_OUTLIERS": math.inf},
     "matches that do not grow": {"contest.COST": 0.0},
@@ -201,7 +201,7 @@ if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (cartpole, classic, physics, ablation, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", choices=list(suites))
-    parser.add_argument("--first-seed", type=int, default=6000)
+    parser.add_argument("--first-seed", type=int, default=7000)
     parser.add_argument("--seeds", type=int, help="how many, in place of each suite's own number")
     parser.add_argument("--envs", nargs="+", choices=[*CLASSIC, *PHYSICS], help="only these, in classic and physics")
     parser.add_argument("--jobs", type=int, default=n_cores(), help="processes")

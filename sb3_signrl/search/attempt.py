@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
+from sb3_signrl.search.annealing import Spell
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
@@ -17,7 +18,6 @@ from sb3_signrl.search.whitening import Whitening
 
 STEP_SIZE_RATE = 0.3
 GREED_HALVES = 75.0  # At this age.
-SETBACK_COOLING = 0.9  # Large steps see through noise, until their own noise keeps the leader from winning.
 SMALLEST_STEP = 1e-4
 STALL_AGE = 50  # A phase has at least this many generations.
 
@@ -43,18 +43,19 @@ class Schedule(NamedTuple):
     patience: float = 1.5  # It has stalled once its steps grow by this factor with no improvement that matters.
     first_greed: float = 2.0  # The power of the leads that weigh the leader's blend.
     last_greed: float = 2.0
+    most_episodes: int = 4  # For each particle.
     success: float = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
 
 
 SCHEDULES = {
-    Phase.TUNING: Schedule(1.0, largest_step=1.0, annealing_age=25, length=50, first_greed=3.0),
+    Phase.TUNING: Schedule(1.0, largest_step=1.0, annealing_age=25, length=50, first_greed=3.0, most_episodes=16),
     Phase.WIDE: Schedule(
-        1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
+        1.0, largest_step=1.0, annealing_age=300, length=250, overtime=1, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
     # A mean of many bests can use longer steps than one best can.
     Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=50, length=100, overtime=5, success=0.1),
-    Phase.RESTLESS: Schedule(0.4, largest_step=0.4, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.2, largest_step=2.0, annealing_age=300, length=math.inf, patience=2.0),
+    Phase.RESTLESS: Schedule(0.6, largest_step=0.6, annealing_age=100, length=150),
+    Phase.REFINING: Schedule(0.05, largest_step=2.0, annealing_age=1, length=math.inf, success=0.5),
 }
 
 
@@ -68,7 +69,9 @@ class Attempt(NamedTuple):
     step_size: float = 1.0  # Multiplies the turbulence.
     phase: Phase = Phase.WIDE
     phase_began: int = 0  # At this age.
-    n_setbacks: int = 0  # The matches that its leader has lost while it is refined.
+    spell: Spell | None = None  # Of refining, from its second generation on.
+    heated_at: int = -1  # The record's `improved_at` when the latest hot spell began...
+    settled_at: int = -1  # ...which this becomes once the cool one after it has ended.
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
     covariance: Covariance | None = None  # It shapes the coordinates before either of those reads them.
     saturation: Saturation | None = None  # Only of a linear law.
@@ -83,6 +86,8 @@ class Attempt(NamedTuple):
 
     @property
     def has_stalled(self) -> bool:
+        if self.phase == Phase.REFINING:
+            return self.settled_at == self.record.improved_at
         return (
             min(self.swarm.generation, self.phase_age) >= STALL_AGE
             and self.record.steps > self.schedule.patience * self.record.improved_at
@@ -118,14 +123,32 @@ class Attempt(NamedTuple):
         _, _, mean, input_scale = self.normalizer
         return Parameters(weights, mean[None].repeat(n, 0), input_scale[None].repeat(n, 0))
 
-    def adapt_step_size(self, scores: np.ndarray, leader_score: float) -> Attempt:
-        """A tie is half a success, so that steps grow on a plateau."""
+    def adapt_step_size(self, scores: np.ndarray, leader_score: float, steps: int) -> Attempt:
+        """A success beats the leader, less any temperature. A tie is half of one, so that steps grow on a plateau."""
         schedule = self.schedule
-        wins = np.count_nonzero(scores > leader_score) + np.count_nonzero(scores == leader_score) / 2
+        bar = leader_score
+        if self.spell and leader_score > -math.inf:
+            bar -= self.spell.temperature(steps) * min(self.record.scale, abs(leader_score))
+        wins = np.count_nonzero(scores > bar) + np.count_nonzero(scores == bar) / 2
         step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - schedule.success))
         smallest = schedule.first_step / (1 + (self.phase_age / schedule.annealing_age) ** 2)
-        smallest *= SETBACK_COOLING**self.n_setbacks
         return self._replace(step_size=min(max(step_size, smallest, SMALLEST_STEP), schedule.largest_step))
+
+    def cooled(self, steps: int, generation_steps: float) -> Attempt:
+        spell = Spell.cool(steps, generation_steps, self.record.relative_gain)
+        return self._replace(spell=spell, record=self.record._replace(gain=0.0))
+
+    def in_next_spell(self, steps: int, generation_steps: float) -> Attempt:
+        """It goes on from its best."""
+        assert self.spell and self.whitening
+        attempt = self._replace(whitening=self.whitening._replace(origin=self.record.best.weights[0]))
+        if not self.spell.is_hot:
+            attempt = attempt._replace(settled_at=self.heated_at)
+            if spell := Spell.hot(steps, generation_steps):
+                # Its covariance has learned to spare all that matters, which would take the heat out of the steps.
+                covariance = self.covariance and self.covariance.forgotten()
+                return attempt._replace(spell=spell, heated_at=self.record.improved_at, covariance=covariance)
+        return attempt.cooled(steps, generation_steps)
 
     def recentred(self) -> Attempt:
         """The origin moves to the leader, which then acts as before when the steps change their shape."""

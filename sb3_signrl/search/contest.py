@@ -36,6 +36,7 @@ class Record(NamedTuple):
     steps: int = 0
     improved_at: int = 0  # The steps at the last improvement that mattered.
     improvement: float = 0.0  # Since then.
+    gain: float = 0.0  # All improvement since the latest cool spell began.
     matched_at: int = 0
     hard_seeds: np.ndarray = np.empty(0, np.int64)
 
@@ -48,6 +49,10 @@ class Record(NamedTuple):
     def tolerance(self) -> float:
         return TOLERANCE * self.scale
 
+    @property
+    def relative_gain(self) -> float:
+        return self.gain / self.scale if self.scale else math.inf
+
     def renewed(self) -> Record:
         return self._replace(improved_at=self.steps, improvement=0.0)
 
@@ -55,7 +60,9 @@ class Record(NamedTuple):
         if not self.is_beaten(its_scores, best_scores):
             return self._replace(level=_quartiles(best_scores)[1])
         new = self._replace(best=leader, level=_quartiles(its_scores)[1])
-        improvement = self.improvement + new.lead(its_scores, best_scores)
+        lead = new.lead(its_scores, best_scores)
+        new = new._replace(gain=self.gain + lead)
+        improvement = self.improvement + lead
         return new.renewed() if improvement > new.tolerance else new._replace(improvement=improvement)
 
     def is_beaten(self, scores: np.ndarray, best_scores: np.ndarray) -> bool:

@@ -35,6 +35,9 @@ class Covariance(NamedTuple):
         rate = max(RATE / (1 + (n / FEW) ** 3), slowest_rate)
         return cls(places, np.zeros(n, np.float32), np.eye(n, dtype=np.float32), rate)
 
+    def forgotten(self) -> Covariance:
+        return self._replace(basis=np.eye(len(self.places), dtype=np.float32))
+
     def apply(self, positions: np.ndarray) -> np.ndarray:
         shaped = positions.copy()
         _shape(self.places, self.origin, self.basis, shaped)

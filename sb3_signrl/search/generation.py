@@ -10,7 +10,7 @@ from sb3_signrl.controllers.base import Lowered, Parameters
 from sb3_signrl.controllers.tally import first_observations
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import contest, restarts
-from sb3_signrl.search.attempt import Attempt, Phase
+from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
 from sb3_signrl.search.normalizer import Normalizer
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.starts import Starts
@@ -20,10 +20,9 @@ from sb3_signrl.search.trial import BEST, LEADER, RANKING, RIVAL, SURVEY, Layout
 
 SURVEY_EPISODES = 8  # They measure the observations before the first generation.
 SURVEY_STEPS = 12  # The latest step that they sample.
-STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation...
-MOST_EPISODES = 4  # ...up to this many episodes.
+STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation.
 TUNING_AGE_PER_EPISODE = 20
-MOST_TUNING_EPISODES = 16
+MOST_EPISODES = max(schedule.most_episodes for schedule in SCHEDULES.values())
 RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
@@ -50,7 +49,7 @@ class Search:
         self._episodes_per_score = 1 if s.risk == "mean" else s.n_eval_episodes or RISK_EPISODES  # In a match.
         # About twenty copies of the positions exist while a swarm moves, and each episode has a tally.
         per_episode = 200 + 64 * len(self.measured)
-        per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_TUNING_EPISODES) * per_episode
+        per_particle = 80 * self.starts.shape[1] + (s.n_eval_episodes or MOST_EPISODES) * per_episode
         what = f"`n_particles`={s.n_particles:,} with {len(self.starts.genome.origin):,} weights"
         check_memory(s.n_particles * per_particle, what, "Use fewer particles or episodes, or a smaller `net_arch`.")
 
@@ -123,14 +122,22 @@ class Search:
 
     def n_episodes(self, state: SearchState) -> int:
         """Early gains are large and easy to see. Later ones need more episodes to stand out from luck."""
-        if self.settings.n_eval_episodes:
-            return self.settings.n_eval_episodes
-        fewest = max(self._episodes_per_score, 1 if state.starts_repeat else UNCOMMON_EPISODES)
+        fewest = self._fewest_episodes(state)
         attempt = state.active
+        if self.settings.n_eval_episodes or (attempt.spell and attempt.spell.is_hot):
+            return fewest
         n = fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length)
         if attempt.phase == Phase.TUNING:  # It takes few generations.
-            return min(n + attempt.phase_age // TUNING_AGE_PER_EPISODE, MOST_TUNING_EPISODES)
-        return min(n, max(MOST_EPISODES, fewest))
+            n += attempt.phase_age // TUNING_AGE_PER_EPISODE
+        return min(n, max(attempt.schedule.most_episodes, fewest))
+
+    def _fewest_episodes(self, state: SearchState) -> int:
+        by_need = max(self._episodes_per_score, 1 if state.starts_repeat else UNCOMMON_EPISODES)
+        return self.settings.n_eval_episodes or by_need
+
+    def _fewest_steps(self, state: SearchState, attempt: Attempt) -> float:
+        """Of a generation."""
+        return (self.settings.n_particles + 1) * self._fewest_episodes(state) * attempt.episode_length
 
     def _match_size(self, state: SearchState) -> int:
         """The champion's matches grow with all the steps, and a scout's with its own."""
@@ -139,7 +146,9 @@ class Search:
             return 0
         steps = attempt.record.steps if state.scouting else state.steps
         fewest = self.n_episodes(state)
-        size = contest.match_size(steps, attempt.record.matched_at, attempt.episode_length, fewest)
+        is_cold = attempt.spell and state.steps >= attempt.spell.ends_at
+        matched_at = 0 if is_cold else attempt.record.matched_at
+        size = contest.match_size(steps, matched_at, attempt.episode_length, fewest)
         if attempt.warm and size:
             is_affordable = steps - attempt.record.matched_at >= contest.DEAREST * WARM_MATCH * attempt.episode_length
             size = max(size, WARM_MATCH) if is_affordable else 0
@@ -163,7 +172,7 @@ class Search:
         if self.settings.common_starts and state.starts_repeat and episodes.infos is not None:
             state = state._replace(starts_repeat=self._starts_repeat(trial.layout, episodes))
 
-        moved = self._move(attempt, scores, episodes)
+        moved = self._move(attempt, scores, episodes, state.steps)
         if not self.has_contest:
             return state._replace(main=self._with_untested_best(moved, trial)), True
         record = attempt.record._replace(steps=attempt.record.steps + steps)
@@ -173,6 +182,8 @@ class Search:
         if attempt.phase == Phase.WIDE and not attempt.warm and not before.scouting and state.n_scouts <= 1:
             state = state._replace(survival_reward=_survival_reward(episodes, state))
         moved = moved._replace(record=record)
+        if moved.phase == Phase.REFINING and not moved.spell:  # Only now is a warm start's episode length known.
+            moved = moved.cooled(state.steps, self._fewest_steps(state, moved))
         state = state._replace(scout=moved) if before.scouting else state._replace(main=moved)
         if trial.layout.n_players:
             state = self._after_match(state, before.scouting, trial, episodes)
@@ -193,12 +204,12 @@ class Search:
         )
         return state._replace(main=self.starts.nth(0, state.key, state))
 
-    def _move(self, attempt: Attempt, scores: np.ndarray, episodes: Episodes) -> Attempt:
+    def _move(self, attempt: Attempt, scores: np.ndarray, episodes: Episodes, steps: int) -> Attempt:
         if self.has_contest:
             leader_score = float(scores[-1])
             scores = scores[:-1]
             if self.settings.cooling:
-                attempt = attempt.adapt_step_size(scores, leader_score)
+                attempt = attempt.adapt_step_size(scores, leader_score, steps)
         normalizer = attempt.normalizer
         if self._normalizes and not attempt.warm and not attempt.whitening:
             normalizer = normalizer.fit(episodes, self.measured, attempt.swarm.age)
@@ -227,9 +238,9 @@ class Search:
         if state.starts_repeat:
             record = record.with_hard_starts(layout.matched(trial.jobs.seeds)[LEADER], returns[LEADER])
         attempt = attempt._replace(record=record._replace(matched_at=record.steps if scouting else state.steps))
-        if attempt.phase == Phase.REFINING and record.best is not leader:
-            attempt = attempt._replace(n_setbacks=attempt.n_setbacks + 1)
-        if self.starts.can_whiten and attempt.phase_is_over:
+        if attempt.spell and attempt.spell.ends_at <= state.steps:
+            attempt = attempt.in_next_spell(state.steps, self._fewest_steps(state, attempt))
+        if self.starts.can_whiten and attempt.phase_is_over and not scouting:
             attempt = self.starts.refining(attempt)
         if scouting:
             return state._replace(scout=attempt)
@@ -239,7 +250,7 @@ class Search:
         return restarts.after_title_match(state, scores[RIVAL], scores[LEADER if record.best is leader else BEST])
 
     def _with_scout(self, state: SearchState) -> SearchState:
-        if state.scout:
+        if state.scout or self.starts.are_spent(state):
             return state
         n = state.n_scouts + 1
         return state._replace(scout=self.starts.nth(n, new_key([state.key, n]), state), n_scouts=n)

@@ -10,7 +10,7 @@ type Entries = dict[str, Any]
 
 
 def migrate(entries: Entries, format_version: int) -> Entries:
-    for step in (_from_1, _from_2)[format_version - 1 :]:
+    for step in (_from_1, _from_2, _from_3)[format_version - 1 :]:
         entries = step(entries)
     return entries
 
@@ -63,6 +63,15 @@ def _from_2(old: Entries) -> Entries:
             "record.hard_seeds": np.empty(0, np.int64),
         }
         new |= _moved(fields, "", f"{name}.")
+    return new
+
+
+def _from_3(old: Entries) -> Entries:
+    """Its refining cooled with each lost match. It now begins a cool spell."""
+    new = {name: value for name, value in old.items() if not name.endswith(".n_setbacks")}
+    for name in ("main", "scout"):
+        if f"{name}.phase" in old:
+            new |= _moved({"heated_at": -1, "settled_at": -1, "record.gain": 0.0}, "", f"{name}.")
     return new
 
 

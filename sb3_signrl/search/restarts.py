@@ -28,19 +28,20 @@ def after_main(state: SearchState, steps: int) -> SearchState:
     """The main swarm has played `steps`, which earns the scout its share."""
     main = state.main
     scout = state.scout
-    assert scout
+    if not scout:
+        return state
     gap = main.record.level - scout.record.level
     if main.swarm.age < HEAD_START and not scout.swarm.age:
         share = 0.0
     elif state.confirmed:
         share = TRAILING_SHARE
-    elif main.has_stalled or (scout.phase == Phase.RESTLESS and main.swarm.age >= OPENING):
+    elif main.has_stalled or scout.phase == Phase.RESTLESS:
         share = STALLED_SHARE
     elif main.phase == Phase.REFINING:
-        share = LATER_SHARE if state.n_beaten < MOST_BEATEN else TRAILING_SHARE
+        share = LATER_SHARE
     elif main.phase == scout.phase == Phase.WIDE and not scout.swarm.age:
         share = 0.0
-    elif scout.phase == Phase.WIDE and gap > main.record.scale:
+    elif scout.phase == Phase.WIDE and (gap > main.record.scale or main.phase == Phase.RESTLESS):
         share = TRAILING_SHARE
     elif scout.phase == Phase.WIDE and main.phase == Phase.LINEAR and gap < WIDEST_GAP * main.record.scale:
         share = CLOSE_SHARE
@@ -61,8 +62,11 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
     if lead > record.tolerance and record.is_beaten(scout_scores, champion_scores):
         promoted = scout._replace(record=scout.record._replace(matched_at=record.matched_at))
         deposed = main._replace(record=record._replace(matched_at=record.steps))
-        return state._replace(main=promoted, scout=deposed, n_beaten=0, confirmed=False)
-    return dropped(state) if scout.has_ended or _is_hopeless(scout, main, gap=-lead) else state
+        return state._replace(
+            main=promoted, scout=None if main.phase == Phase.REFINING else deposed, n_beaten=0, confirmed=False
+        )
+    is_over = scout.has_ended or (scout.phase_is_over and main.phase == Phase.REFINING)
+    return dropped(state) if is_over or _is_hopeless(scout, main, gap=-lead) else state
 
 
 def _is_hopeless(scout: Attempt, main: Attempt, gap: float) -> bool:
@@ -72,7 +76,7 @@ def _is_hopeless(scout: Attempt, main: Attempt, gap: float) -> bool:
     has_opened = scout.record.steps >= OPENING * len(main.swarm.position) * main.episode_length
     if is_linear and has_opened and gap > scout.record.level - scout.record.first:  # It is not even halfway.
         return True
-    length = 0 if scout.phase == Phase.REFINING else scout.schedule.length
+    length = scout.schedule.length
     overtime = scout.phase_age - 2 * length
     return scout.phase_age >= length and gap > main.record.scale * WIDEST_GAP * 0.5 ** (overtime / GAP_HALVES)
 
@@ -82,7 +86,7 @@ def dropped(state: SearchState) -> SearchState:
 
 
 def is_decided(state: SearchState) -> bool:
-    """Whether two swarms have come to rest at one level, or the main swarm has seen off enough scouts."""
-    if state.confirmed:
+    """Whether the main swarm has come to rest, and a hot spell, a rival's agreement or enough wins bear it out."""
+    if state.confirmed or state.main.phase == Phase.REFINING:
         return state.main.has_stalled
     return state.main.has_ended and state.n_beaten >= MOST_BEATEN

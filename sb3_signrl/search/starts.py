@@ -5,13 +5,14 @@ A wide start has random weights, and can find strongly bent laws, such as a swin
 with no gain, and finds a regulator many times sooner. Either is then refined, with all its weights free.
 """
 
+import enum
 import math
 
 import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.heads import SQUASH
-from sb3_signrl.search.attempt import SCHEDULES, SETBACK_COOLING, Attempt, Phase
+from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
@@ -23,11 +24,17 @@ from sb3_signrl.search.swarm import FEATURES, START, START_VELOCITY, Swarm, unif
 from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 
 WARM_AGE = 100
-WARM_SETBACKS = 14  # Given weights are taken to be good, so refining begins with small steps.
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
 REFINING_RATE = 0.005  # Of the covariance. The few stiffest directions show even among many.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
+
+
+class Start(enum.Enum):
+    WIDE = enum.auto()
+    LINEAR = enum.auto()
+    GENTLE = enum.auto()  # Linear, with low limits.
+    RESTLESS = enum.auto()
 
 
 class Starts:
@@ -50,27 +57,31 @@ class Starts:
     def nth(self, n: int, key: int, state: SearchState) -> Attempt:
         """Number 0 is the first main swarm, and the others are its scouts."""
         opening = self._opening(state)
-        phase, limit = opening[n] if n < len(opening) else (Phase.WIDE, 0.0)
+        start = opening[n] if n < len(opening) else Start.WIDE
         if self.law and self.settings.initial_weights == "linear":
-            phase, limit = Phase.LINEAR, HIGH_LIMIT
-        if phase == Phase.WIDE:
-            n_wide = n - sum(earlier != Phase.WIDE for earlier, _ in opening[:n])
+            start = Start.LINEAR
+        if start == Start.WIDE:
+            n_wide = n - sum(earlier != Start.WIDE for earlier in opening[:n])
             attempt = self.wide(key, state.survey, adapt_scales=n_wide % SCALED_EVERY == 0)
+        elif start == Start.RESTLESS:
+            attempt = self.restless(key, state.survey)
         else:
-            attempt = self.linear(key, state.early_survey, phase, limit)
+            attempt = self.linear(key, state.early_survey, LOW_LIMIT if start == Start.GENTLE else HIGH_LIMIT)
         return attempt._replace(episode_length=state.main.episode_length)
 
-    def _opening(self, state: SearchState) -> list[tuple[Phase, float]]:
-        """The first starts, each with its law's first limit. Later ones are wide."""
-        wide = [(Phase.WIDE, 0.0)]
-        linear = [(Phase.LINEAR, HIGH_LIMIT)]
+    def are_spent(self, state: SearchState) -> bool:
+        """Once a swarm is being refined, its hot spells take the place of further wide starts."""
+        return state.main.phase == Phase.REFINING and state.n_scouts + 1 >= len(self._opening(state))
+
+    def _opening(self, state: SearchState) -> list[Start]:
+        """The first starts. Later ones are wide."""
         if not self.law:
-            return wide
+            return [Start.WIDE]
         if self.controller.head.kind != SQUASH:  # Choices have no gentle law to start from.
-            return wide + wide + linear
+            return [Start.WIDE, Start.WIDE, Start.LINEAR]
         if self.controller.n_memory:  # Only refining tunes the filter, and a scout would be dropped before that paid.
-            return [(Phase.LINEAR, LOW_LIMIT), *linear] if len(self.law.exits) else linear
-        return wide + ([(Phase.RESTLESS, HIGH_LIMIT)] if state.survival_reward else []) + linear
+            return [Start.GENTLE, Start.LINEAR] if len(self.law.exits) else [Start.LINEAR]
+        return [Start.WIDE, Start.RESTLESS, Start.LINEAR] if state.survival_reward else [Start.WIDE, Start.LINEAR]
 
     def wide(self, key: int, normalizer: Normalizer, adapt_scales: bool = True) -> Attempt:
         genome = self.genome._replace(rate=self.genome.rate * adapt_scales)
@@ -90,14 +101,21 @@ class Starts:
             return attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(np.arange(self.shape[1])))
         return attempt
 
-    def linear(self, key: int, normalizer: Normalizer, phase: Phase, limit: float) -> Attempt:
+    def linear(self, key: int, normalizer: Normalizer, limit: float) -> Attempt:
         assert self.law
         weights, n_rows, exits = self.law
         rows = self.matrices[0][:n_rows]
-        attempt = self._whitened(self.wide(key, normalizer), phase, weights, [rows])
+        attempt = self._whitened(self.wide(key, normalizer), Phase.LINEAR, weights, [rows])
         return attempt._replace(
             covariance=Covariance.round(np.append(rows, exits)), saturation=Saturation.of(weights, rows, exits, limit)
         )
+
+    def restless(self, key: int, normalizer: Normalizer) -> Attempt:
+        """It has no limits to search. Its first gain is from falling sooner, for which it would shut its outputs."""
+        assert self.law
+        rows = self.matrices[0][: self.law.n_rows]
+        attempt = self._whitened(self.wide(key, normalizer), Phase.RESTLESS, self.law.weights, [rows])
+        return attempt._replace(covariance=Covariance.round(rows.ravel()))
 
     def warm(self, key: int, given: Parameters) -> Attempt:
         genome, centre = self.genome.around(self.controller, given.weights[0])
@@ -107,7 +125,7 @@ class Starts:
         swarm = Swarm.start(key, position + centre, np.zeros_like(position), WARM_AGE)
         normalizer = Normalizer.unfitted(given.mean[0], given.input_scale[0])
         attempt = Attempt(swarm, genome, normalizer, Record(given), warm=True)
-        return self.refining(attempt._replace(n_setbacks=WARM_SETBACKS)) if self.can_whiten else attempt
+        return self.refining(attempt) if self.can_whiten else attempt
 
     def refining(self, attempt: Attempt) -> Attempt:
         """Go on from its best."""
@@ -126,7 +144,7 @@ class Starts:
     def _whitened(self, attempt: Attempt, phase: Phase, weights: np.ndarray, matrices: list[np.ndarray]) -> Attempt:
         controller = self.controller
         at_rest = controller.activity(weights, np.zeros((1, controller.n_inputs)), np.zeros((1, controller.n_memory)))
-        step_size = SCHEDULES[phase].first_step * SETBACK_COOLING**attempt.n_setbacks
+        step_size = SCHEDULES[phase].first_step
         swarm = attempt.swarm
         position = step_size * _unit_draws(swarm.key + swarm.generation, START, self.shape)
         if phase == Phase.REFINING:

@@ -149,7 +149,9 @@ def _blend(bests: np.ndarray, returns: np.ndarray, middle: float, greed: float) 
 
     So one discovery far above the rest leads almost alone, and many that are alike average out their luck.
     """
-    top = returns.max()
+    top = middle
+    for score in returns:  # Numba's `max` of an array takes 0.3 s to compile.
+        top = max(top, score)
     leader = np.zeros(bests.shape[1], np.float32)
     total = np.float32(0.0)
     for k, score in enumerate(returns):
@@ -158,7 +160,9 @@ def _blend(bests: np.ndarray, returns: np.ndarray, middle: float, greed: float) 
             total += weight
             for i in range(len(leader)):
                 leader[i] += weight * bests[k, i]
-    return leader / total
+    for i in range(len(leader)):
+        leader[i] /= total
+    return leader
 
 
 @jit

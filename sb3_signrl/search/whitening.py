@@ -17,9 +17,9 @@ from signrl_envs.compiling.jit import jit
 
 MOST_SIGNALS = 128  # Beyond this, a generation has too few samples for C.
 LAW_RIDGE = 0.003  # Added to C's diagonal, as a share of it, for signals that depend on each other.
-NETWORK_RIDGE = 0.03
+NETWORK_RIDGE = 0.01
 DAMPING = 0.05  # Added to each sensitivity, which bounds the steps of a row that has no effect.
-LATER_SHARE = 0.4  # The steps of each matrix after the first, against the first's.
+LATER_SHARE = 0.6  # The steps of each matrix after the first, against the first's.
 FIRST_RATE = 0.5  # The weight of the n-th fit's samples is this over n...
 RATE = 0.1  # ...but no less than this, which halves at `RATE_HALVES` fits.
 RATE_HALVES = 100
@@ -121,9 +121,10 @@ def _basis(moment: np.ndarray, ridge: float) -> np.ndarray:
     LAPACK's threads would cost more than so small a matrix does, and their number could change its last digits.
     """
     n = len(moment)
-    basis = np.eye(n)
+    basis = np.zeros((n, n))
     images = moment.copy()  # Each row of the basis, times C.
     for i in range(n):
+        basis[i, i] = 1.0
         images[i, i] += ridge * moment[i, i] + 1e-8
         for k in range(i):
             overlap = images[k, i]

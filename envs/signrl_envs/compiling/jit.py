@@ -58,11 +58,18 @@ class _Whole(Compiler):
             return super().compile_extra(function)
 
 
+class _Twin(CPUDispatcher):
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """Numba would compile it again for each constant that it is given."""
+        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+
 class _Entry(CPUDispatcher):
     @functools.cached_property
     def _numba_type_(self) -> Any:
         """Compiled callers get a twin, which needs no machine code of its own."""
-        self._twin = numba.njit(self.py_func, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+        options = {"nopython": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        self._twin = _Twin(self.py_func, targetoptions=options)
         return self._twin._numba_type_
 
 
