@@ -1,8 +1,9 @@
 """
 Refining goes in spells, cool and hot in turn. Each starts from the swarm's best, and its temperature falls to 0.
 
-The temperature is the loss that the median particle may suffer, and the step size follows it. So it suits a gentle
-plant as well as one that soon crashes. A hot spell sees past local optima, and a cool one finds the last digits.
+As in threshold accepting, a particle counts as a success if it trails its leader by less than the temperature. So the
+step size suits a gentle plant, and one that soon crashes.
+A hot spell sees past local optima, and a cool one finds the last digits.
 """
 
 import math
@@ -11,7 +12,8 @@ from typing import NamedTuple
 # Temperatures are shares of the score's scale.
 HOT = 1.2
 WARMEST = 0.2  # Of a cool spell.
-COOLEST = 0.01
+COOLEST = 0.03
+HEAT_PER_GAIN = 2.0
 HOT_POWER = 1.5  # The temperature follows this power of the time that remains.
 COOL_POWER = 3.0
 
@@ -34,7 +36,7 @@ class Spell(NamedTuple):
         """:param gain: The recent improvement, which is the best guess of what is left to gain."""
         earliest = steps + SHORTEST_COOL * generation_steps
         ends_at = LAST_END * 2.0 ** math.ceil(math.log2(earliest / LAST_END))
-        return cls(steps, round(ends_at), min(max(gain, COOLEST), WARMEST))
+        return cls(steps, round(ends_at), min(max(HEAT_PER_GAIN * gain, COOLEST), WARMEST))
 
     @classmethod
     def hot(cls, steps: int, generation_steps: float) -> Spell | None:

@@ -18,6 +18,7 @@ from sb3_signrl.search.whitening import Whitening
 
 STEP_SIZE_RATE = 0.3
 GREED_HALVES = 75.0  # At this age.
+SHRINK = 0.3  # A hot spell starts from this share of the best weights.
 SMALLEST_STEP = 1e-4
 STALL_AGE = 50  # A phase has at least this many generations.
 
@@ -50,12 +51,12 @@ class Schedule(NamedTuple):
 SCHEDULES = {
     Phase.TUNING: Schedule(1.0, largest_step=1.0, annealing_age=25, length=50, first_greed=3.0, most_episodes=16),
     Phase.WIDE: Schedule(
-        1.0, largest_step=1.0, annealing_age=300, length=250, overtime=1, patience=2.0, first_greed=7.0, last_greed=1.0
+        1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
     ),
     # A mean of many bests can use longer steps than one best can.
     Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=50, length=100, overtime=5, success=0.1),
     Phase.RESTLESS: Schedule(0.6, largest_step=0.6, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.05, largest_step=2.0, annealing_age=1, length=math.inf, success=0.5),
+    Phase.REFINING: Schedule(0.05, largest_step=1.0, annealing_age=1, length=math.inf, success=0.35),
 }
 
 
@@ -141,14 +142,20 @@ class Attempt(NamedTuple):
     def in_next_spell(self, steps: int, generation_steps: float) -> Attempt:
         """It goes on from its best."""
         assert self.spell and self.whitening
-        attempt = self._replace(whitening=self.whitening._replace(origin=self.record.best.weights[0]))
-        if not self.spell.is_hot:
-            attempt = attempt._replace(settled_at=self.heated_at)
-            if spell := Spell.hot(steps, generation_steps):
-                # Its covariance has learned to spare all that matters, which would take the heat out of the steps.
-                covariance = self.covariance and self.covariance.forgotten()
-                return attempt._replace(spell=spell, heated_at=self.record.improved_at, covariance=covariance)
-        return attempt.cooled(steps, generation_steps)
+        best = self.record.best.weights[0]
+        attempt = self._replace(whitening=self.whitening._replace(origin=best))
+        if self.spell.is_hot:
+            return attempt.cooled(steps, generation_steps)
+        attempt = attempt._replace(settled_at=self.heated_at)
+        if (spell := Spell.hot(steps, generation_steps)) is None:
+            return attempt.cooled(steps, generation_steps)
+        # Saturated units, and a covariance that has learned to spare all that matters, would not feel the heat.
+        return attempt._replace(
+            spell=spell,
+            heated_at=self.record.improved_at,
+            whitening=self.whitening._replace(origin=SHRINK * best),
+            covariance=self.covariance and self.covariance.forgotten(),
+        )
 
     def recentred(self) -> Attempt:
         """The origin moves to the leader, which then acts as before when the steps change their shape."""

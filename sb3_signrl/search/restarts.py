@@ -62,9 +62,8 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
     if lead > record.tolerance and record.is_beaten(scout_scores, champion_scores):
         promoted = scout._replace(record=scout.record._replace(matched_at=record.matched_at))
         deposed = main._replace(record=record._replace(matched_at=record.steps))
-        return state._replace(
-            main=promoted, scout=None if main.phase == Phase.REFINING else deposed, n_beaten=0, confirmed=False
-        )
+        goes_on = main.phase != Phase.REFINING  # One that has been refined has nothing more to show.
+        return state._replace(main=promoted, scout=deposed if goes_on else None, n_beaten=0, confirmed=False)
     is_over = scout.has_ended or (scout.phase_is_over and main.phase == Phase.REFINING)
     return dropped(state) if is_over or _is_hopeless(scout, main, gap=-lead) else state
 

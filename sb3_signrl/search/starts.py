@@ -26,7 +26,7 @@ from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 WARM_AGE = 100
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
-REFINING_RATE = 0.005  # Of the covariance. The few stiffest directions show even among many.
+REFINING_RATE = 0.01  # Of the covariance. The few stiffest directions show even among many.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
 
 
