@@ -121,3 +121,12 @@ def test_no_scout_moves_the_statistics_of_vec_normalize():
     model = SIGNRL("MlpPolicy", VecNormalize(make_vec_env(TwoPeaks)), seed=0, n_eval_episodes=1, turbulence=0.1)
     state = model.learn(max_generations=100).search_state
     assert state.main.has_stalled and state.main.swarm.generation == 100 and state.n_scouts == 0
+
+
+def test_no_wide_scout_starts_once_the_main_swarm_is_refined():
+    model = SIGNRL("MlpPolicy", Target(), seed=0, n_particles=6, n_eval_episodes=1)
+    while model.search_state.main.phase != Phase.REFINING or model.search_state.scout:
+        assert model.learn(max_generations=50).generation < 3000
+    n_scouts = model.search_state.n_scouts
+    state = model.learn(max_generations=100).search_state
+    assert state.scout is None and state.n_scouts == n_scouts > 0

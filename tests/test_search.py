@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_signrl import SIGNRL, analysis
 from sb3_signrl.controllers.base import Parameters
-from sb3_signrl.controllers.tally import count_steps, empty_tallies
+from sb3_signrl.controllers.tally import count_steps, empty_tallies, samples
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import contest, trial
 from sb3_signrl.search.attempt import SCHEDULES, STEP_SIZE_RATE, Phase
@@ -37,12 +37,19 @@ def test_input_scales_follow_the_ratios_of_the_deviations_but_not_their_level():
     np.testing.assert_allclose(normalizer.mean, 7)
 
 
+@pytest.mark.parametrize(("mark", "sample"), [(0, 10), (2, 12), (3, 10)])
+def test_an_episode_gives_the_observation_at_its_mark_or_else_its_first(mark, sample):
+    tallies = empty_tallies(np.array([mark]), 1)
+    count_steps(tallies, np.zeros(3, int), np.array([[10.0], [11.0], [12.0]]), np.zeros((3, 0)), np.zeros(3))
+    assert samples(tallies, 1).tolist() == [[sample]]
+
+
 @pytest.mark.parametrize(("scores", "success"), [([1, 1, 1, 1], 1), ([1, -1, -1, -1], 0.25), ([0, 0, 0, 0], 0.5)])
 def test_the_step_size_follows_the_share_of_particles_that_beat_their_leader(scores, success):
     attempt = SIGNRL("MlpPolicy", Target(), seed=0).search_state.main
-    attempt = attempt._replace(phase=Phase.REFINING, step_size=0.5)
+    attempt = attempt._replace(swarm=attempt.swarm._replace(age=1000), step_size=0.5)
     expected = 0.5 * math.exp(STEP_SIZE_RATE * (success - SCHEDULES[Phase.WIDE].success))
-    assert attempt.adapt_step_size(np.array(scores), 0.0).step_size == pytest.approx(expected)
+    assert attempt.adapt_step_size(np.array(scores), 0.0, steps=0).step_size == pytest.approx(expected)
 
 
 def with_failures(scores, n, score=-1000.0):

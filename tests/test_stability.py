@@ -28,5 +28,7 @@ def test_resuming_is_exact_once_poles_count(trained):
 
 
 def test_a_rest_that_costs_more_than_the_episodes_do_need_not_be_stable():
-    model = SIGNRL("RecurrentPolicy", swing_up.make_env(), seed=0, restarts=False).learn(4_000_000)
-    assert model.search_state.main.phase.name == "REFINING" and not model.needs_poles
+    model = SIGNRL("RecurrentPolicy", swing_up.make_env(), seed=0, restarts=False)
+    while model.search_state.main.phase.name != "REFINING":
+        assert model.learn(max_generations=50).generation < 1000
+    assert not model.learn(max_generations=50).needs_poles

@@ -30,6 +30,7 @@ class Generation(NamedTuple):
         }
         if self.settings.selection == "champion":
             figures |= {"scouting": int(self.before.scouting), "phase": int(main.phase), "step_size": main.step_size}
+            figures["temperature"] = main.spell.temperature(self.after.steps) if main.spell else 0.0
             figures["champion_return"] = main.record.level if main.record.level > -math.inf else figures["best_return"]
         return figures
 
