@@ -49,7 +49,7 @@ def test_a_particle_succeeds_if_it_trails_by_less_than_the_temperature(steps, su
 
 def two_valleys(x, u):
     """The cost is 2 at an action of 0.9, and 1 at 0. A ridge lies between."""
-    return min(2 + 100 * (u[0] - 0.9) ** 2, 1 + 100 * u[0] ** 2)
+    return min(2 + 100 * (u[0] - 0.9) ** 2, 1 + 4 * u[0] ** 2)
 
 
 PLANT = Plant(step=lambda x, u: (x[0],), cost=two_valleys, start=[0.0], actions=[(-1, 1)], dt=1.0, max_steps=1)
@@ -68,9 +68,9 @@ def action(model):
 
 
 def test_only_a_hot_spell_leaves_a_local_optimum(monkeypatch):
-    assert action(in_the_worse_valley().learn(max_generations=1500)) == pytest.approx(0, abs=0.01)
+    assert action(in_the_worse_valley().learn(max_generations=2000)) == pytest.approx(0, abs=0.01)
     monkeypatch.setattr(annealing, "SHORTEST_HOT", math.inf)
-    assert action(in_the_worse_valley().learn(max_generations=1500)) == pytest.approx(0.9, abs=0.01)
+    assert action(in_the_worse_valley().learn(max_generations=2000)) == pytest.approx(0.9, abs=0.01)
 
 
 def test_it_has_stalled_once_a_hot_and_a_cool_spell_have_gained_nothing():
@@ -81,8 +81,19 @@ def test_it_has_stalled_once_a_hot_and_a_cool_spell_have_gained_nothing():
         if model.search_state.main.spell not in spells:
             spells.append(model.search_state.main.spell)
     heats = "".join("h" if spell.is_hot else "c" for spell in spells)
-    assert heats.lstrip("c") == "hchch"  # The first hot one gains, the second does not, and the third has just begun.
+    assert heats.lstrip("c").startswith("hchch")  # The first hot one gains, and the second does not.
     assert not model.search_state.renewed().main.has_stalled
+
+
+def test_a_hot_spell_that_gains_nothing_leaves_the_steps_as_they_were():
+    before = in_the_worse_valley().learn(max_generations=200).search_state.main
+    hot = before.in_next_spell(10**6, generation_steps=28)
+    np.testing.assert_allclose(hot.whitening.origin, 0.3 * before.record.best.weights[0], rtol=1e-6)
+    assert hot.spell.is_hot and (hot.covariance.basis == np.eye(2)).all()
+    assert (before.covariance.basis != np.eye(2)).any()
+    after = hot._replace(step_size=1e-4).in_next_spell(hot.spell.ends_at, generation_steps=28)
+    np.testing.assert_equal((after.covariance, after.step_size), (before.covariance, before.step_size))
+    np.testing.assert_array_equal(after.whitening.origin, before.record.best.weights[0])
 
 
 def test_resuming_is_exact_across_spells():

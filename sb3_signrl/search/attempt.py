@@ -56,8 +56,16 @@ SCHEDULES = {
     # A mean of many bests can use longer steps than one best can.
     Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=50, length=100, overtime=5, success=0.1),
     Phase.RESTLESS: Schedule(0.6, largest_step=0.6, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.05, largest_step=1.0, annealing_age=1, length=math.inf, success=0.35),
+    Phase.REFINING: Schedule(0.05, largest_step=1.0, annealing_age=1, length=math.inf, patience=4.0, success=0.35),
 }
+
+
+class Shelf(NamedTuple):
+    """The steps that suit the best from before a hot spell, whose weights are the whitening's origin."""
+
+    whitening: Whitening
+    covariance: Covariance | None
+    step_size: float
 
 
 class Attempt(NamedTuple):
@@ -71,6 +79,7 @@ class Attempt(NamedTuple):
     phase: Phase = Phase.WIDE
     phase_began: int = 0  # At this age.
     spell: Spell | None = None  # Of refining, from its second generation on.
+    shelf: Shelf | None = None  # During a hot one.
     heated_at: int = -1  # The record's `improved_at` when the latest hot spell began...
     settled_at: int = -1  # ...which this becomes once the cool one after it has ended.
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
@@ -88,11 +97,12 @@ class Attempt(NamedTuple):
     @property
     def has_stalled(self) -> bool:
         if self.phase == Phase.REFINING:
-            return self.settled_at == self.record.improved_at
-        return (
-            min(self.swarm.generation, self.phase_age) >= STALL_AGE
-            and self.record.steps > self.schedule.patience * self.record.improved_at
-        )
+            return self.settled_at == self.record.improved_at and self.is_out_of_patience
+        return min(self.swarm.generation, self.phase_age) >= STALL_AGE and self.is_out_of_patience
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.record.steps > self.schedule.patience * self.record.improved_at
 
     @property
     def phase_is_over(self) -> bool:
@@ -141,19 +151,22 @@ class Attempt(NamedTuple):
 
     def in_next_spell(self, steps: int, generation_steps: float) -> Attempt:
         """It goes on from its best."""
-        assert self.spell and self.whitening
+        assert self.whitening
         best = self.record.best.weights[0]
-        attempt = self._replace(whitening=self.whitening._replace(origin=best))
-        if self.spell.is_hot:
-            return attempt.cooled(steps, generation_steps)
-        attempt = attempt._replace(settled_at=self.heated_at)
+        whitening = self.whitening._replace(origin=best)
+        if self.shelf:  # A hot spell has ended.
+            was_in_vain = np.array_equal(self.shelf.whitening.origin, best)
+            resumed = self.shelf._asdict() if was_in_vain else {"whitening": whitening}
+            return self._replace(shelf=None, **resumed).cooled(steps, generation_steps)
+        attempt = self._replace(whitening=whitening, settled_at=self.heated_at)
         if (spell := Spell.hot(steps, generation_steps)) is None:
             return attempt.cooled(steps, generation_steps)
         # Saturated units, and a covariance that has learned to spare all that matters, would not feel the heat.
         return attempt._replace(
             spell=spell,
+            shelf=Shelf(whitening, self.covariance, self.step_size),
             heated_at=self.record.improved_at,
-            whitening=self.whitening._replace(origin=SHRINK * best),
+            whitening=whitening._replace(origin=SHRINK * best),
             covariance=self.covariance and self.covariance.forgotten(),
         )
 
