@@ -1,5 +1,6 @@
-"""The compiled back end: against evosax, at start-up, and on users' plants."""
+"""The compiled back end: against evosax, on two cores, at start-up, and on users' plants."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 
-from benchmarks import evosax_peer
+from benchmarks import evosax_peer, plants
 from benchmarks.timing import learning_rate, seconds, side_by_side, table
 from examples import maglev, mixing_tank
 from sb3_signrl import SIGNRL, Plant, Uniform
@@ -19,6 +20,7 @@ from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import describe
 
 CART_POLE, BUDGET = "ContinuousCartPole-v0", 3_000_000
+LONG_BUDGET = 30_000_000
 seeds = itertools.count(5000)
 
 NEW_PROCESS = f"""
@@ -51,6 +53,20 @@ def against_evosax():
             row(f"{name}, {n:,} particles", f"{rate / 1e6:.0f}", *versus)
 
 
+def two_cores():
+    makers = {"cart-pole": functools.partial(gym.make, CART_POLE)}
+    makers |= {name: plants.load(name).make_env for name in plants.MEMORYLESS}
+    row = table(f"`learn({LONG_BUDGET:_})`", "One thread, M steps/s", "Two threads", "Ratio")
+    for name, make_env in makers.items():
+
+        def rate(n_threads, make_env=make_env):
+            return learning_rate(SIGNRL("MlpPolicy", make_env(), seed=0, n_threads=n_threads), LONG_BUDGET)
+
+        SIGNRL("MlpPolicy", make_env(), seed=0).learn(max_generations=1)  # Compiles the plant.
+        one, two = side_by_side({n: functools.partial(rate, n) for n in (1, 2)}, rounds=1).values()
+        row(name, f"{one / 1e6:.1f}", f"{two / 1e6:.1f}", f"{two / one:.2f}x")
+
+
 def start_up():
     row = table("A new process trains the cart-pole", "Seconds beyond importing SB3")
     with tempfile.TemporaryDirectory() as cache:
@@ -71,10 +87,10 @@ STYLES = {
 
 def users_plants():
     spring = {"cost": lambda x: x[0] ** 2, "start": [Uniform(-1, 1)] * 2, "actions": [(-1, 1)], "dt": 0.05}
-    plants = {"maglev": maglev.plant, "maglev, uncertain": maglev.uncertain, "mixing tank": mixing_tank.plant}
-    plants |= {f"spring, {style} style": Plant(dynamics=dynamics, **spring) for style, dynamics in STYLES.items()}
+    examples = {"maglev": maglev.plant, "maglev, uncertain": maglev.uncertain, "mixing tank": mixing_tank.plant}
+    examples |= {f"spring, {style} style": Plant(dynamics=dynamics, **spring) for style, dynamics in STYLES.items()}
     row = table("Plant (RK4)", "First `learn(1)`, s", "Compiled, M steps/s", "Uncompiled, k steps/s", "Ratio")
-    for name, plant in plants.items():
+    for name, plant in examples.items():
         first = seconds(lambda plant=plant: SIGNRL("MlpPolicy", plant.make()).learn(1))
         fast = learning_rate(SIGNRL("MlpPolicy", plant.make(), seed=next(seeds)), BUDGET)
         slow = learning_rate(SIGNRL("MlpPolicy", plant.make(), seed=next(seeds), backend="episodes"), 10_000)
@@ -83,5 +99,6 @@ def users_plants():
 
 def main():
     against_evosax()
+    two_cores()
     start_up()
     users_plants()

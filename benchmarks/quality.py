@@ -2,7 +2,7 @@
 How good the trained policies are: `python -m benchmarks.quality [cartpole] [classic] [physics] [ablation] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 8000 and reported on seeds from 8000.
+Defaults are tuned on seeds below 9000 and reported on seeds from 9000.
 """
 
 import argparse
@@ -201,9 +201,10 @@ if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (cartpole, classic, physics, ablation, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", choices=list(suites))
-    parser.add_argument("--first-seed", type=int, default=8000)
+    parser.add_argument("--first-seed", type=int, default=9000)
     parser.add_argument("--seeds", type=int, help="how many, in place of each suite's own number")
     parser.add_argument("--envs", nargs="+", choices=[*CLASSIC, *PHYSICS], help="only these, in classic and physics")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="of the ablation")
     parser.add_argument("--jobs", type=int, default=n_cores(), help="processes")
     options = parser.parse_args()
     for name in options.suites or suites:

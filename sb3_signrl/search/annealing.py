@@ -12,7 +12,7 @@ from typing import NamedTuple
 # Temperatures are shares of the score's scale.
 HOT = 1.2
 WARMEST = 0.2  # Of a cool spell.
-COOLEST = 0.03
+COOLEST = 0.08
 HEAT_PER_GAIN = 2.0
 HOT_POWER = 1.5  # The temperature follows this power of the time that remains.
 COOL_POWER = 3.0

@@ -26,7 +26,8 @@ from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 WARM_AGE = 100
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
-REFINING_RATE = 0.01  # Of the covariance. The few stiffest directions show even among many.
+REFINING_RATE = 1.5  # Of the covariance, over the number of weights. The stiffest directions show even among many.
+MANY_WEIGHTS = 150  # Fewer count as this many there.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
 
 
@@ -139,7 +140,8 @@ class Starts:
         normalizer = attempt.normalizer._replace(mean=best.mean[0], input_scale=best.input_scale[0])
         attempt = attempt._replace(normalizer=normalizer, record=attempt.record.renewed())
         attempt = self._whitened(attempt, Phase.REFINING, weights, self.matrices)
-        return attempt._replace(covariance=Covariance.round(np.arange(len(weights)), REFINING_RATE), saturation=None)
+        covariance = Covariance.round(np.arange(len(weights)), REFINING_RATE / max(len(weights), MANY_WEIGHTS))
+        return attempt._replace(covariance=covariance, saturation=None)
 
     def _whitened(self, attempt: Attempt, phase: Phase, weights: np.ndarray, matrices: list[np.ndarray]) -> Attempt:
         controller = self.controller
