@@ -44,7 +44,7 @@ PHYSICS = {
     "HalfCheetah-v5": 3_000_000,
 }
 ABLATION_ENVS = ("Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0")
-ABLATION_PLANTS = {"hover": 10_000_000, "crazyflie": 15_000_000, "swing_up": 30_000_000}
+ABLATION_PLANTS = {"hover": 10_000_000, "crazyflie": 15_000_000, "swing_up": 60_000_000}
 SEEDS_PER_PLANT_SEED = 5
 
 # Each changes one thing. A name with a dot is within `sb3_signrl.search`, and any other is a hyperparameter.
@@ -162,9 +162,9 @@ def ablation(options):
     n = options.seeds or 30
     budgets = {CART_POLE: 1_000_000} | {env: CLASSIC[env] for env in ABLATION_ENVS} | ABLATION_PLANTS
     seeds = dict.fromkeys(budgets, n) | dict.fromkeys(ABLATION_PLANTS, math.ceil(n / SEEDS_PER_PLANT_SEED))
-    groups = train_all(budgets, seeds, options, VARIANTS, on_twin=True)
+    groups = train_all(budgets, seeds, options, options.variants, on_twin=True)
     row = table("Variant", f"Cart-pole, of {n}", *ABLATION_ENVS, *ABLATION_PLANTS)
-    for variant in VARIANTS:
+    for variant in options.variants:
         row(variant, *(ablation_cell(groups[env, variant]) for env in budgets))
 
 
