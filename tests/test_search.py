@@ -52,6 +52,11 @@ def test_the_step_size_follows_the_share_of_particles_that_beat_their_leader(sco
     assert attempt.adapt_step_size(np.array(scores), 0.0, steps=0).step_size == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("margin", "winner"), [(0.0, NEW), (0.09, NEW), (0.11, OLD)])
+def test_a_sure_lead_must_exceed_any_margin(margin, winner):
+    assert Record(OLD).after_match(NEW, USUAL + 0.1, USUAL, margin).best is winner
+
+
 def with_failures(scores, n, score=-1000.0):
     return np.append(np.full(n, score), scores[n:])
 

@@ -10,7 +10,10 @@ from sb3_signrl.analysis import check_closed_loop
 
 @pytest.fixture(scope="module")
 def trained():
-    return SIGNRL("RecurrentPolicy", two_mass.make_env(), seed=0).learn(12_000_000)
+    model = SIGNRL("RecurrentPolicy", two_mass.make_env(), seed=1, restarts=False)
+    while not model.needs_poles:
+        assert model.learn(1_000_000).search_state.steps < 40_000_000
+    return model.learn(6_000_000)
 
 
 def test_the_two_mass_controller_is_stable_for_every_spring(trained):

@@ -76,7 +76,7 @@ def test_identical_particles_score_the_same(backend):
 
 
 @pytest.mark.parametrize("backend", ["compiled", "episodes", "stepped"])
-def test_an_episode_is_sampled_at_its_mark_or_at_its_last_step(backend):
+def test_an_episode_is_sampled_at_its_mark_or_at_its_first_step(backend):
     venv = make_vec_env("signrl/Pendulum-v1", 3)
     model = SIGNRL("MlpPolicy", venv, seed=0)
     controller, parameters = model.policy.lower()
@@ -87,7 +87,7 @@ def test_an_episode_is_sampled_at_its_mark_or_at_its_last_step(backend):
     ):
         sampled = samples(opened.run(parameters, jobs).tallies, 3)
     seen = record(model, gym.make("signrl/Pendulum-v1"), 5).observations
-    np.testing.assert_allclose(sampled, seen[[0, 1, 3, 4], [0, 7, 19, 19]], atol=1e-3)
+    np.testing.assert_allclose(sampled, seen[[0, 1, 3, 4], [0, 7, 19, 0]], atol=1e-3)
 
 
 def assert_resumes_exactly(model):

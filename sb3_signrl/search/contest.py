@@ -56,8 +56,11 @@ class Record(NamedTuple):
     def renewed(self) -> Record:
         return self._replace(improved_at=self.steps, improvement=0.0)
 
-    def after_match(self, leader: Parameters, its_scores: np.ndarray, best_scores: np.ndarray) -> Record:
-        if not self.is_beaten(its_scores, best_scores):
+    def after_match(
+        self, leader: Parameters, its_scores: np.ndarray, best_scores: np.ndarray, margin: float = 0.0
+    ) -> Record:
+        """:param margin: The lead that it takes to win."""
+        if not self.is_beaten(its_scores - margin, best_scores):
             return self._replace(level=_quartiles(best_scores)[1])
         new = self._replace(best=leader, level=_quartiles(its_scores)[1])
         lead = new.lead(its_scores, best_scores)

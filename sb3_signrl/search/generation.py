@@ -27,6 +27,7 @@ RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
 WARM_MATCH = 100  # Given weights may be well tested, so it takes this many episodes to replace them.
+DRIFT_MARGIN = 0.2  # Of the improvement that matters.
 RESTLESSNESS = 1.05  # A restless swarm pays this many times the survival reward, so that standing still loses.
 
 
@@ -234,7 +235,9 @@ class Search:
         returns = layout.matched(episodes.returns)
         scores = score(returns.reshape(-1, self._episodes_per_score), self.settings.risk).reshape(layout.n_players, -1)
         leader = trial.parameters.take([layout.n_ranked - 1])
-        record = attempt.record.after_match(leader, scores[LEADER], scores[BEST])
+        # A reward, unlike a cost, can be nearly as high at the edge of stability, to which annealing may drift.
+        margin = DRIFT_MARGIN * attempt.record.tolerance if attempt.spell and attempt.record.level > 0 else 0.0
+        record = attempt.record.after_match(leader, scores[LEADER], scores[BEST], margin)
         if state.starts_repeat:
             record = record.with_hard_starts(layout.matched(trial.jobs.seeds)[LEADER], returns[LEADER])
         attempt = attempt._replace(record=record._replace(matched_at=record.steps if scouting else state.steps))
