@@ -75,13 +75,13 @@ class Starts:
         return state.main.phase == Phase.REFINING and state.n_scouts + 1 >= len(self._opening(state))
 
     def _opening(self, state: SearchState) -> list[Start]:
-        """The first starts. Later ones are wide."""
+        """The starts that are always tried. Later ones are wide."""
         if not self.law:
             return [Start.WIDE]
         if self.controller.head.kind != SQUASH:  # Choices have no gentle law to start from.
             return [Start.WIDE, Start.WIDE, Start.LINEAR]
         if self.controller.n_memory:  # Only refining tunes the filter, and a scout would be dropped before that paid.
-            return [Start.GENTLE, Start.LINEAR] if len(self.law.exits) else [Start.LINEAR]
+            return [Start.GENTLE, Start.LINEAR, Start.WIDE] if len(self.law.exits) else [Start.LINEAR, Start.WIDE]
         return [Start.WIDE, Start.RESTLESS, Start.LINEAR] if state.survival_reward else [Start.WIDE, Start.LINEAR]
 
     def wide(self, key: int, normalizer: Normalizer, adapt_scales: bool = True) -> Attempt:
