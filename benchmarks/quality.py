@@ -2,7 +2,7 @@
 How good the trained policies are: `python -m benchmarks.quality [cartpole] [classic] [physics] [ablation] [ars]`.
 
 Finished runs are kept in results/quality, so an interrupted suite resumes. Delete that folder after changing the swarm.
-Defaults are tuned on seeds below 9000 and reported on seeds from 9000.
+Defaults are tuned on seeds below 12000 and reported on seeds from 12000.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from sb3_signrl.analysis import evaluate_scenarios, record
 from sb3_signrl.experiments import FRESH_SEED, compare
 from sb3_signrl.experiments.jobs import run_jobs
 from sb3_signrl.machine import n_cores
-from sb3_signrl.search.attempt import SCHEDULES
+from sb3_signrl.search.phases import SCHEDULES
 
 OUT = Path("results/quality")
 CART_POLE = "ContinuousCartPole-v0"
@@ -44,21 +44,34 @@ PHYSICS = {
     "HalfCheetah-v5": 3_000_000,
 }
 ABLATION_ENVS = ("Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0")
-ABLATION_PLANTS = {"hover": 10_000_000, "crazyflie": 15_000_000, "swing_up": 60_000_000}
+ABLATION_PLANTS = {"hover": 1_000_000, "crazyflie": 7_500_000, "swing_up": 15_000_000}
 SEEDS_PER_PLANT_SEED = 5
+
+
+def in_every_phase(**constants):
+    return {"attempt.SCHEDULES": {phase: one._replace(**constants) for phase, one in SCHEDULES.items()}}
+
+
+def stir_independently(velocity, key, generation, free, std):
+    noise = std * np.random.default_rng([key, generation]).standard_normal((len(velocity), len(free)))
+    velocity[:, free] += np.stack([noise, -noise], axis=1).reshape(-1, len(free))[: len(velocity)]
+
 
 # Each changes one thing. A name with a dot is within `sb3_signrl.search`, and any other is a hyperparameter.
 VARIANTS = {
     "default": {},
     "the paper's algorithm": PAPER_HYPERPARAMS,
     "no linear starts": {"initial_weights": "wide"},
-    "no restless start": {"generation._survival_reward": lambda *_: 0.0},
-    "no refining": {"attempt.SCHEDULES": {phase: one._replace(length=math.inf) for phase, one in SCHEDULES.items()}},
+    "no restless start": {"survival.reward": lambda *_: 0.0},
+    "no refining": in_every_phase(length=math.inf),
     "no whitening": {"whitening.FIRST_RATE": 0.0, "whitening.RATE": 0.0, "whitening.SLOWEST_RATE": 0.0},
-    "no covariance": {"covariance.RATE": 0.0, "starts.REFINING_RATE": 0.0},
+    "no covariance": in_every_phase(covariance_rate=0.0),
+    "no repulsion": in_every_phase(repulsion=0.0, pace=0.8),
+    "a fixed pace": {"pace.RATE": 0.0},
+    "no right angles": {"swarm.stir": stir_independently},
     "no searched limits": {"saturation.STRIDE": 0.0},
     "no step-size rule": {"attempt.STEP_SIZE_RATE": 0.0},
-    "no hot spells": {"annealing.SHORTEST_HOT": math.inf},
+    "no hot spells": {"annealing.HOT_LENGTH": 1},
     "no restarts": {"restarts": False},
     "no hard starts": {"contest.FEWEST_FOR_OUTLIERS": math.inf},
     "matches that do not grow": {"contest.COST": 0.0},
@@ -201,7 +214,7 @@ if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (cartpole, classic, physics, ablation, ars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", choices=list(suites))
-    parser.add_argument("--first-seed", type=int, default=9000)
+    parser.add_argument("--first-seed", type=int, default=12_000)
     parser.add_argument("--seeds", type=int, help="how many, in place of each suite's own number")
     parser.add_argument("--envs", nargs="+", choices=[*CLASSIC, *PHYSICS], help="only these, in classic and physics")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="of the ablation")

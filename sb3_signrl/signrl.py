@@ -51,14 +51,14 @@ class SIGNRL(BaseAlgorithm):
     :param n_eval_episodes: Episodes for each particle in each generation. By default this grows with age.
     :param inertia: The share of its velocity that a particle keeps (Eq. 7).
     :param cognitive: The pull towards a particle's personal best (Eq. 7).
-    :param social: The pull towards the leader (Eq. 7).
+    :param social: The pull towards the leader (Eq. 7). At 2 it takes a particle all the way, on average.
     :param gamma: The discount of the return that particles are ranked by (Eq. 5).
     :param normalize_observations: Fit the policy's own normaliser. Always off under `VecNormalize(norm_obs=True)`.
     :param common_starts: Give all particles of a generation the same episode seeds.
     :param rescore: Rank on this generation's episodes only. Personal bests then play again, which doubles
         the cost, so they are kept only if `cognitive` is above 0.
     :param turbulence: The standard deviation of the noise added to each velocity.
-    :param blend_leader: Lead by a weighted mean of the better half, rather than by the single best.
+    :param blend_leader: Move the leader toward the better half and away from the worse, not to the single best.
     :param adapt_gains: Give each particle of a wide start a scale for each tensor of weights.
     :param centre_outputs: Search the outputs at the mean observation in place of the last biases.
     :param cooling: Adapt the turbulence: its size, and later its shape. Needs `selection="champion"`.
@@ -92,9 +92,9 @@ class SIGNRL(BaseAlgorithm):
         *,
         n_particles: int = 27,
         n_eval_episodes: int | None = None,
-        inertia: float = 0.05,
+        inertia: float = 0.0,
         cognitive: float = 0.0,
-        social: float = 1.4,
+        social: float = 2.0,
         gamma: float = 1.0,
         normalize_observations: bool = True,
         common_starts: bool = True,
@@ -289,9 +289,11 @@ class SIGNRL(BaseAlgorithm):
             self.loop = access.describe()
 
     def _commit(self, state: SearchState, generations: int) -> None:
+        is_new = state.champion is not self.search_state.champion
         try:
             self.search_state, self._n_updates = state, self._n_updates + generations
-            self._publish()
+            if is_new:
+                self._publish()
         except KeyboardInterrupt:
             self._publish()  # A policy half written would later pass for one that the user had set.
             raise

@@ -2,17 +2,17 @@
 
 import math
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 from sb3_signrl import SIGNRL, Plant
 from sb3_signrl.search import annealing
-from sb3_signrl.search.annealing import COOLEST, HOT, LAST_END, WARMEST, Spell
-from sb3_signrl.search.attempt import STEP_SIZE_RATE, Phase
+from sb3_signrl.search.annealing import COOLEST, LAST_END, WARMEST, Spell
+from sb3_signrl.search.attempt import STEP_SIZE_RATE
+from sb3_signrl.search.phases import Phase
 from sb3_signrl.training.budget import MOST_TIMESTEPS
-from tests.helpers import ROOT, Target
+from tests.helpers import Target
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -28,21 +28,15 @@ def test_cool_spells_double_and_one_ends_just_before_the_cap(seed):
 @pytest.mark.parametrize(("gain", "heat"), [(0.0, COOLEST), (0.05, 0.1), (math.inf, WARMEST)])
 def test_a_cool_spell_is_as_warm_as_the_last_gain_suggests(gain, heat):
     spell = Spell.cool(1000, 10, gain)
-    assert spell.temperature(1000) == heat and not spell.is_hot
+    assert spell.temperature(1000) == heat
     assert spell.temperature(spell.ends_at) == spell.temperature(2 * spell.ends_at) == 0
-
-
-def test_a_hot_spell_is_shorter_than_the_search_so_far():
-    assert Spell.hot(49_000, generation_steps=100) is None
-    assert Spell.hot(50_000, generation_steps=100) == (50_000, 90_000, HOT)
-    assert Spell.hot(10**6, generation_steps=100) == (10**6, 1_090_000, HOT)
 
 
 @pytest.mark.parametrize(("steps", "success"), [(0, 0.75), (50, 0.5), (100, 0.25)])
 def test_a_particle_succeeds_if_it_trails_by_less_than_the_temperature(steps, success):
     attempt = SIGNRL("MlpPolicy", Target(), seed=0).search_state.main
     attempt = attempt._replace(phase=Phase.REFINING, step_size=0.5, spell=Spell(0, 100, heat=0.1))
-    scores = np.array([-99.0, -101.0, -109.0, -111.0])  # The temperature is a loss of 10, then of 1.25, then of 0.
+    scores = np.array([-99.0, -101.0, -109.0, -111.0])  # The temperature is a loss of 10, then of 3.5, then of 0.
     expected = 0.5 * math.exp(STEP_SIZE_RATE * (success - attempt.schedule.success))
     assert attempt.adapt_step_size(scores, -100.0, steps).step_size == pytest.approx(expected)
 
@@ -69,7 +63,7 @@ def action(model):
 
 def test_only_a_hot_spell_leaves_a_local_optimum(monkeypatch):
     assert action(in_the_worse_valley().learn(max_generations=2000)) == pytest.approx(0, abs=0.01)
-    monkeypatch.setattr(annealing, "SHORTEST_HOT", math.inf)
+    monkeypatch.setattr(annealing, "SHORTEST_FIRST", 20_000)
     assert action(in_the_worse_valley().learn(max_generations=2000)) == pytest.approx(0.9, abs=0.01)
 
 
@@ -80,7 +74,7 @@ def test_it_has_stalled_once_a_hot_and_a_cool_spell_have_gained_nothing():
         assert model.learn(max_generations=50).generation < 20_000
         if model.search_state.main.spell not in spells:
             spells.append(model.search_state.main.spell)
-    heats = "".join("h" if spell.is_hot else "c" for spell in spells)
+    heats = "".join("h" if spell.heat > WARMEST else "c" for spell in spells)
     assert heats.lstrip("c").startswith("hchch")  # The first hot one gains, and the second does not.
     assert not model.search_state.renewed().main.has_stalled
 
@@ -89,8 +83,8 @@ def test_a_hot_spell_that_gains_nothing_leaves_the_steps_as_they_were():
     before = in_the_worse_valley().learn(max_generations=200).search_state.main
     hot = before.in_next_spell(10**6, generation_steps=28)
     np.testing.assert_allclose(hot.whitening.origin, 0.3 * before.record.best.weights[0], rtol=1e-6)
-    assert hot.spell.is_hot and (hot.covariance.basis == np.eye(2)).all()
-    assert (before.covariance.basis != np.eye(2)).any()
+    assert hot.spell.heat > WARMEST and (hot.covariance.factors[0].right == np.eye(2)).all()
+    assert (before.covariance.factors[0].right != np.eye(2)).any()
     after = hot._replace(step_size=1e-4).in_next_spell(hot.spell.ends_at, generation_steps=28)
     np.testing.assert_equal((after.covariance, after.step_size), (before.covariance, before.step_size))
     np.testing.assert_array_equal(after.whitening.origin, before.record.best.weights[0])
@@ -98,17 +92,17 @@ def test_a_hot_spell_that_gains_nothing_leaves_the_steps_as_they_were():
 
 def test_resuming_is_exact_across_spells():
     model = in_the_worse_valley()
-    while not (model.search_state.main.spell and model.search_state.main.spell.is_hot):
+    while not model.search_state.main.shelf:
         assert model.learn(max_generations=50).generation < 5000
     model.save("hot")
     resumed = SIGNRL.load("hot", PLANT.make())
-    np.testing.assert_equal(*(one.learn(max_generations=950).search_state for one in (model, resumed)))
-    assert not model.search_state.main.spell.is_hot
+    np.testing.assert_equal(*(one.learn(max_generations=500).search_state for one in (model, resumed)))
+    assert not model.search_state.main.shelf
 
 
-def test_a_swarm_that_format_3_was_refining_goes_on_in_a_cool_spell():
-    model = SIGNRL.load(ROOT / "tests/data/refining_3.zip")
-    assert model.search_state.main.phase == Phase.REFINING and model.search_state.scout
-    assert model.predict(np.array([0.01, 0.02, 0.03, 0.04]))[0] == pytest.approx([11.98375], abs=1e-3)
-    model = SIGNRL.load(ROOT / "tests/data/refining_3.zip", gym.make("ContinuousCartPole-v0")).learn(max_generations=20)
-    assert not model.search_state.main.spell.is_hot
+def test_a_wide_swarm_begins_its_refining_hot_and_a_linear_one_cool():
+    for start, is_hot in (("wide", True), ("linear", False)):
+        model = SIGNRL("MlpPolicy", PLANT.make(), seed=0, initial_weights=start, restarts=False)
+        while not model.search_state.main.spell:
+            assert model.learn(max_generations=20).generation < 500
+        assert (model.search_state.main.spell.heat > WARMEST) == is_hot

@@ -10,7 +10,8 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.search.attempt import Phase
+from sb3_signrl.search import restarts, survival
+from sb3_signrl.search.phases import Phase
 from tests.helpers import Target, weights
 
 CART_POLE = "ContinuousCartPole-v0"
@@ -37,12 +38,12 @@ def scouting_model(env, seed=0):
     return model
 
 
-@pytest.mark.parametrize("restarts", [True, False])
-def test_a_scout_finds_a_peak_that_the_swarm_cannot_reach(restarts):
+@pytest.mark.parametrize("races", [True, False])
+def test_a_scout_finds_a_peak_that_the_swarm_cannot_reach(races):
     model = scouting_model(env := TwoPeaks())
     env.closed = False
-    model.restarts = restarts
-    assert (model.learn(max_generations=100).predict(np.zeros(1))[0] < -0.1) == restarts
+    model.restarts = races
+    assert (model.learn(max_generations=100).predict(np.zeros(1))[0] < -0.1) == races
 
 
 def test_a_scout_leaves_the_policy_alone_until_it_takes_over():
@@ -130,3 +131,43 @@ def test_no_wide_scout_starts_once_the_main_swarm_is_refined():
     n_scouts = model.search_state.n_scouts
     state = model.learn(max_generations=100).search_state
     assert state.scout is None and state.n_scouts == n_scouts > 0
+
+
+class Stilts(gym.Env):
+    """Each step earns 1, and a fall 30 more. An action far from 0.6 falls sooner, and one within 0.02 lasts."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.lean = 0.0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.lean += abs(action[0] - 0.6)
+        return np.zeros(1, np.float32), 1.0 + 30 * (self.lean > 2), bool(self.lean > 2), False, {}
+
+
+def test_a_restless_scout_waits_until_the_reward_for_surviving_is_known():
+    model = SIGNRL("MlpPolicy", gym.wrappers.TimeLimit(Stilts(), 100), seed=0)
+    assert model.learn(max_generations=1).search_state.survival_reward > 2
+    while not model.search_state.scout:
+        assert model.learn(max_generations=1).generation < survival.LONGEST_WAIT
+    assert model.search_state.scout.phase == Phase.RESTLESS
+    assert model.search_state.survival_reward == 1
+
+
+@pytest.mark.parametrize(
+    ("main", "scout", "gap", "takes_over"),
+    [
+        (Phase.LINEAR, Phase.WIDE, 0.1, True),
+        (Phase.LINEAR, Phase.WIDE, 1.0, False),
+        (Phase.WIDE, Phase.LINEAR, -0.1, False),
+        (Phase.REFINING, Phase.WIDE, 0.1, False),
+    ],
+)
+def test_of_two_that_score_alike_a_wide_swarm_is_preferred_to_a_linear_law(main, scout, gap, takes_over):
+    state = SIGNRL("MlpPolicy", Target(), seed=0).search_state
+    attempt = state.main._replace(record=state.main.record._replace(level=-100.0))
+    state = state._replace(main=attempt._replace(phase=main), scout=attempt._replace(phase=scout))
+    scores = np.linspace(-110, -90, 5)
+    assert restarts.after_title_match(state, scores - gap, scores).main.phase == (scout if takes_over else main)

@@ -12,9 +12,10 @@ from sb3_signrl.controllers.base import Parameters
 from sb3_signrl.controllers.tally import count_steps, empty_tallies, samples
 from sb3_signrl.rollout.base import Episodes
 from sb3_signrl.search import contest, trial
-from sb3_signrl.search.attempt import SCHEDULES, STEP_SIZE_RATE, Phase
+from sb3_signrl.search.attempt import STEP_SIZE_RATE
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.phases import SCHEDULES, Phase
 from sb3_signrl.search.trial import Layout
 from tests.helpers import Target, weights
 
@@ -52,9 +53,11 @@ def test_the_step_size_follows_the_share_of_particles_that_beat_their_leader(sco
     assert attempt.adapt_step_size(np.array(scores), 0.0, steps=0).step_size == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("margin", "winner"), [(0.0, NEW), (0.09, NEW), (0.11, OLD)])
-def test_a_sure_lead_must_exceed_any_margin(margin, winner):
-    assert Record(OLD).after_match(NEW, USUAL + 0.1, USUAL, margin).best is winner
+@pytest.mark.parametrize("shift", [0, 200])
+@pytest.mark.parametrize(("lead", "may_drift", "winner"), [(0.09, False, NEW), (0.09, True, OLD), (0.11, True, NEW)])
+def test_a_leader_that_may_drift_must_lead_by_a_thousandth(lead, may_drift, winner, shift):
+    record = Record(OLD, level=shift - 100)
+    assert record.after_match(NEW, USUAL + shift + lead, USUAL + shift, may_drift).best is winner
 
 
 def with_failures(scores, n, score=-1000.0):

@@ -251,7 +251,7 @@ def test_units_and_a_constant_observation_do_not_matter(scale, shift, reach):
         )
         env = gym.wrappers.TransformAction(env, lambda a: a / reach, spaces.Box(-reach, reach, (1,)))
         env = gym.wrappers.TransformReward(env, lambda reward: reward * scale)
-        model = SIGNRL("MlpPolicy", env, seed=0).learn(max_generations=20)
+        model = SIGNRL("MlpPolicy", env, seed=0).learn(max_generations=40)
         return model.predict(np.array([[-0.5, 3], [0.5, 3]]) * scale + shift)[0].ravel() / reach
 
     assert train(scale, shift, reach) == pytest.approx(train(1.0, 0.0, 1.0), abs=1e-3)

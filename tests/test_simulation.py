@@ -253,7 +253,7 @@ class Drive(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        over = bool(abs(action[0]) > 0.5 and self.steps >= self.earliest)
+        over = bool(abs(action[0]) > 0.2 and self.steps >= self.earliest)
         return np.zeros(1, np.float32), self.last_reward if over else -1.0, over, False, {}
 
 

@@ -6,7 +6,7 @@ from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_signrl import SIGNRL
-from sb3_signrl.search.attempt import Phase
+from sb3_signrl.search.phases import Phase
 from sb3_signrl.training import budget
 from sb3_signrl.training.budget import FEWEST_TIMESTEPS, MOST_TIMESTEPS
 from tests.helpers import Target

@@ -7,7 +7,7 @@ import pytest
 from sb3_signrl import PAPER_HYPERPARAMS, SIGNRL
 from sb3_signrl.search.bests import pyswarms
 from sb3_signrl.search.settings import Settings
-from sb3_signrl.search.swarm import COGNITIVE, SOCIAL, Swarm, uniform
+from sb3_signrl.search.swarm import COGNITIVE, SOCIAL, Gait, Swarm, standings, uniform
 from tests.helpers import Target, weights
 
 
@@ -24,6 +24,10 @@ def started(n, size):
     return Swarm.start(7, position, np.zeros_like(position))
 
 
+def told(swarm, state, returns, **gait):
+    return swarm.tell(state, np.array(returns, float), Gait(np.arange(len(state.leader)))._replace(**gait))
+
+
 def test_eq_7_to_9_on_a_small_case():
     state = started(3, 2)
     x, v, p = state.position.tolist(), np.zeros((3, 2)).tolist(), state.position.tolist()
@@ -38,7 +42,7 @@ def test_eq_7_to_9_on_a_small_case():
         for i, j in np.ndindex(3, 2):
             v[i][j] = 0.9 * v[i][j] + 0.5 * r1[i, j] * (p[i][j] - x[i][j]) + 0.3 * r2[i, j] * (p[leader][j] - x[i][j])
             x[i][j] += v[i][j]
-        state = PAPER.tell(state, np.array(returns))
+        state = told(PAPER, state, np.array(returns))
         np.testing.assert_allclose(state.position, x, atol=1e-6)
     np.testing.assert_allclose(state.average_return, [5 / 3, 3, 13 / 3])
     np.testing.assert_array_equal(state.best_return, [4, 5, 9])
@@ -47,7 +51,7 @@ def test_eq_7_to_9_on_a_small_case():
 def test_eq_7_and_8_agree_with_pyswarms_on_equal_draws(monkeypatch):
     operators, state = pyswarms().operators, started(30, 7)
     for generation in range(1, 20):
-        following = PAPER.tell(state, -np.square(state.position - 1).sum(axis=1))
+        following = told(PAPER, state, -np.square(state.position - 1).sum(axis=1))
         draws = iter([uniform(7, generation, stream, (30, 7)) for stream in (COGNITIVE, SOCIAL)])
         monkeypatch.setattr(np.random, "uniform", lambda *_, draws=draws: next(draws))
         theirs = SimpleNamespace(
@@ -67,19 +71,19 @@ def test_eq_7_and_8_agree_with_pyswarms_on_equal_draws(monkeypatch):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_return_that_is_not_finite_never_leads(swarm, bad):
     state = started(3, 2)
-    np.testing.assert_allclose(swarm.tell(state, np.array([-4.0, bad, -1.0])).leader, state.position[2], rtol=1e-6)
+    np.testing.assert_allclose(told(swarm, state, np.array([-4.0, bad, -1.0])).leader, state.position[2], atol=1e-6)
 
 
 def test_one_success_among_ties_leads_alone():
     state = started(30, 5)
-    np.testing.assert_allclose(DEFAULT.tell(state, np.eye(30)[11] - 200).leader, state.position[11], rtol=1e-6)
+    np.testing.assert_allclose(told(DEFAULT, state, np.eye(30)[11] - 200).leader, state.position[11], atol=1e-6)
 
 
 def test_the_worse_half_has_no_say_however_bad_it_is():
     state = started(5, 2)
     x = state.position
     for worst in (-2.0, -1e9):
-        leader = DEFAULT.tell(state, np.array([10.0, 5.0, 0.0, -1.0, worst])).leader
+        leader = told(DEFAULT, state, np.array([10.0, 5.0, 0.0, -1.0, worst])).leader
         np.testing.assert_allclose(leader, (x[0] + 0.5 * x[1]) / 1.5, rtol=1e-5)
 
 
@@ -87,20 +91,49 @@ def test_the_worse_half_has_no_say_however_bad_it_is():
 def test_a_particle_weighs_a_power_of_its_lead_over_the_median(greed):
     state = started(5, 2)
     pull = 0.9**greed  # Nine tenths of the way from the median to the top.
-    leader = DEFAULT.tell(state, np.array([10.0, 9.0, 0.0, -1.0, -2.0]), greed=greed).leader
+    leader = told(DEFAULT, state, np.array([10.0, 9.0, 0.0, -1.0, -2.0]), greed=greed).leader
     np.testing.assert_allclose(leader, (state.position[0] + pull * state.position[1]) / (1 + pull), rtol=1e-5)
+
+
+@pytest.mark.parametrize("worst", [-2.0, -1e9, -np.inf])
+def test_a_later_leader_goes_a_share_of_the_way_from_the_worse_half_to_the_better(worst):
+    state = started(5, 2)._replace(generation=1, leader=np.float32([3, 4]))
+    x = state.position
+    leader = told(DEFAULT, state, [10.0, 0.0, 0.0, -1.0, worst], repulsion=1.0, pace=0.25).leader
+    np.testing.assert_allclose(leader, state.leader + 0.25 * (x[0] - (x[3] + 2 * x[4]) / 3), rtol=1e-5)
+
+
+def test_standings_are_centred_ranks_that_ties_share():
+    assert standings(np.array([5.0, -np.inf, 7.0, 5.0, -np.inf])) * 6 == pytest.approx([1, -3, 4, 1, -3])
+    assert not standings(np.ones(4)).any()
+
+
+def test_by_default_the_particles_regroup_on_their_leader():
+    state = told(swarm_with(), started(6, 5), np.arange(6), step_size=1e-9)
+    np.testing.assert_allclose(state.position, state.leader[None].repeat(6, 0), atol=1e-6)
+
+
+@pytest.mark.parametrize(("n_particles", "n_free", "at_once"), [(27, 40, 14), (27, 3, 3), (100, 40, 16), (1, 1, 1)])
+def test_pairs_of_turbulence_are_at_right_angles_in_the_free_coordinates(n_particles, n_free, at_once):
+    swarm = swarm_with(social=0.0)
+    velocity = told(swarm, started(n_particles, 50), np.arange(n_particles), free=np.arange(n_free)).velocity
+    assert velocity[:, :n_free].all() and not velocity[:, n_free:].any()
+    directions = velocity[::2] / np.linalg.norm(velocity[::2], axis=1, keepdims=True)
+    for first in range(0, len(directions), at_once):
+        group = directions[first : first + at_once]
+        np.testing.assert_allclose(group @ group.T, np.eye(len(group)), atol=1e-4)
 
 
 def test_turbulence_comes_in_mirrored_pairs_of_the_step_size():
     swarm = swarm_with(inertia=0.0, social=0.0, turbulence=2.0)
-    velocity = swarm.tell(started(6, 5000), np.arange(6.0), step_size=0.25).velocity
+    velocity = told(swarm, started(6, 5000), np.arange(6.0), step_size=0.25).velocity
     np.testing.assert_array_equal(velocity[::2], -velocity[1::2])
     assert velocity.std() == pytest.approx(0.5, rel=0.02)
 
 
 def test_the_step_size_narrows_the_turbulence_of_weights_and_scales_alike():
     swarm, state = swarm_with(2, inertia=0.0, social=0.0), started(6, 5)
-    hot, cool = (swarm.tell(state, np.arange(6.0), size).velocity for size in (1.0, 0.25))
+    hot, cool = (told(swarm, state, np.arange(6.0), step_size=size).velocity for size in (1.0, 0.25))
     assert hot.all()
     np.testing.assert_allclose(cool, hot / 4, rtol=1e-6)
 
@@ -108,16 +141,16 @@ def test_the_step_size_narrows_the_turbulence_of_weights_and_scales_alike():
 def test_it_climbs_a_hill_and_leaves_old_states_alone():
     state = first = started(30, 5)
     for _ in range(100):
-        state = DEFAULT.tell(state, -np.square(DEFAULT.ask(state) - 3).sum(axis=1))
+        state = told(DEFAULT, state, -np.square(DEFAULT.ask(state) - 3).sum(axis=1))
     np.testing.assert_allclose(state.leader, 3, atol=0.4)
     np.testing.assert_array_equal(first.position, started(30, 5).position)
 
 
 def test_rescoring_unseats_a_lucky_personal_best():
     swarm = swarm_with(inertia=0.5, cognitive=1.2, social=1.2, turbulence=0.1, blend_leader=False)
-    state = swarm.tell(started(2, 3), np.array([100.0, 0.0]))
+    state = told(swarm, started(2, 3), np.array([100.0, 0.0]))
     assert len(swarm.ask(state)) == 4
-    after = swarm.tell(state, np.array([1.0, 2.0, 0.0, 3.0]))
+    after = told(swarm, state, np.array([1.0, 2.0, 0.0, 3.0]))
     np.testing.assert_array_equal(after.best_position, [state.position[0], state.best_position[1]])
 
 

@@ -7,7 +7,7 @@ import torch
 from sb3_signrl import SIGNRL
 from sb3_signrl.controllers.base import Activity
 from sb3_signrl.search import whitening
-from sb3_signrl.search.attempt import Phase
+from sb3_signrl.search.phases import Phase
 from sb3_signrl.search.whitening import Whitening
 
 PENDULUM = "signrl/Pendulum-v1"
@@ -46,7 +46,7 @@ def test_the_basis_whitens_the_second_moment_of_the_signals():
     (shape,) = fitted(SIGNALS, 300).shapes
     extended = np.column_stack([SIGNALS, np.ones(500)])
     np.testing.assert_allclose(shape.moment, extended.T @ extended / 500, atol=1e-4)
-    ridged = shape.moment + whitening.LAW_RIDGE * np.diag(np.diag(shape.moment))
+    ridged = shape.moment + whitening.RIDGE * np.diag(np.diag(shape.moment))
     np.testing.assert_allclose(shape.basis @ ridged @ shape.basis.T, np.eye(4), atol=1e-5)
 
 
@@ -59,7 +59,7 @@ def test_a_step_in_any_direction_changes_the_output_alike():
 
 def test_silent_and_equal_signals_get_bounded_steps():
     (shape,) = fitted(SIGNALS[:, [0, 0, 1]] * [1, 1, 0], 300).shapes
-    assert np.abs(shape.basis).max() < 3 / np.sqrt(whitening.LAW_RIDGE)
+    assert np.abs(shape.basis).max() < 3 / np.sqrt(whitening.RIDGE)
 
 
 def test_a_linear_start_holds_a_linear_law(model):
@@ -81,11 +81,10 @@ def test_the_leader_acts_as_before_when_its_swarm_is_whitened_anew(model):
     attempt = model.learn(max_generations=5).search_state.main
     attempt = attempt._replace(swarm=attempt.swarm._replace(leader=attempt.swarm.position[3]))
     controller = model.policy.lower().controller
-    after = attempt.recentred()
+    after = attempt.reshaped(attempt.swarm.position, np.arange(27.0))
     activity = controller.activity(after.whitening.origin, SIGNALS, SIGNALS[:, :0])
-    covariance = after.covariance.fit(after.swarm.position, np.arange(27.0))
-    after = after._replace(whitening=after.whitening.fit(activity, SIGNALS), covariance=covariance)
-    assert not np.allclose(after.covariance.basis, attempt.covariance.basis)
+    after = after._replace(whitening=after.whitening.fit(activity, SIGNALS))
+    assert not np.allclose(after.covariance.factors[0].right, attempt.covariance.factors[0].right)
     assert not np.allclose(after.whitening.shapes[0].basis, attempt.whitening.shapes[0].basis)
     np.testing.assert_equal(*(one.decode(controller, one.swarm.leader[None]) for one in (attempt, after)))
 

@@ -53,7 +53,9 @@ def trained_cells(module, policy, seeds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plants", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(9000, 9005), metavar=("A", "B"), help="from A to B - 1")
+    parser.add_argument(
+        "--seeds", nargs=2, type=int, default=(12_000, 12_005), metavar=("A", "B"), help="from A to B - 1"
+    )
     parser.add_argument("--policy", default="MlpPolicy", choices=SIGNRL.policy_aliases)
     args = parser.parse_args()
     seeds = range(*args.seeds)

@@ -15,7 +15,7 @@ from stable_baselines3.common.save_util import open_path
 
 SEARCH_FILE = "search.npz"  # Beside SB3's own members. Among its attributes, base64 would make saving slow.
 
-FORMAT = 4
+FORMAT = 5
 """Raise this when the saved attributes or `SearchState` change. `SearchState.from_bytes` migrates older files."""
 
 

@@ -10,17 +10,15 @@ import math
 from typing import NamedTuple
 
 # Temperatures are shares of the score's scale.
-HOT = 1.2
-WARMEST = 0.2  # Of a cool spell.
-COOLEST = 0.08
+HOT = 2.5
+WARMEST = 0.3  # Of a cool spell.
+COOLEST = 0.01
 HEAT_PER_GAIN = 2.0
-HOT_POWER = 1.5  # The temperature follows this power of the time that remains.
-COOL_POWER = 3.0
+POWER = 1.5  # The temperature follows this power of the time that remains.
 
-SHORTEST_COOL = 250  # Lengths are in generations of the fewest episodes.
-SHORTEST_HOT = 400  # It could not recover from the heat in less.
-LONGEST_HOT = 900
-HOT_SHARE = 0.8  # Of the steps so far, at most.
+HOT_LENGTH = 450  # In generations.
+SHORTEST_COOL = 350
+SHORTEST_FIRST = 600  # For a cool one that comes first, and has the most to gain.
 LAST_END = 119_000_000  # Just before the cap on a run. A cool spell ends at this step, or at a half or double of it.
 
 
@@ -32,22 +30,15 @@ class Spell(NamedTuple):
     heat: float  # Its first temperature.
 
     @classmethod
-    def cool(cls, steps: int, generation_steps: float, gain: float) -> Spell:
+    def cool(cls, steps: int, generation_steps: float, gain: float, is_first: bool = False) -> Spell:
         """:param gain: The recent improvement, which is the best guess of what is left to gain."""
-        earliest = steps + SHORTEST_COOL * generation_steps
+        earliest = steps + (SHORTEST_FIRST if is_first else SHORTEST_COOL) * generation_steps
         ends_at = LAST_END * 2.0 ** math.ceil(math.log2(earliest / LAST_END))
         return cls(steps, round(ends_at), min(max(HEAT_PER_GAIN * gain, COOLEST), WARMEST))
 
     @classmethod
-    def hot(cls, steps: int, generation_steps: float) -> Spell | None:
-        """None while the search is too young to afford one."""
-        length = min(HOT_SHARE * steps, LONGEST_HOT * generation_steps)
-        return cls(steps, steps + round(length), HOT) if length >= SHORTEST_HOT * generation_steps else None
-
-    @property
-    def is_hot(self) -> bool:
-        return self.heat > WARMEST
+    def hot(cls, steps: int, generation_steps: float) -> Spell:
+        return cls(steps, steps + round(HOT_LENGTH * generation_steps), HOT)
 
     def temperature(self, steps: int) -> float:
-        remaining = max(self.ends_at - steps, 0) / (self.ends_at - self.began_at)
-        return self.heat * remaining ** (HOT_POWER if self.is_hot else COOL_POWER)
+        return self.heat * (max(self.ends_at - steps, 0) / (self.ends_at - self.began_at)) ** POWER

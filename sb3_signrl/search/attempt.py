@@ -1,6 +1,5 @@
-"""One swarm, with all that gives its positions their meaning, and the ways in which it can start."""
+"""One swarm, with all that gives its positions their meaning."""
 
-import enum
 import math
 from typing import NamedTuple
 
@@ -12,8 +11,10 @@ from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.pace import Pace
+from sb3_signrl.search.phases import SCHEDULES, Phase, Schedule
 from sb3_signrl.search.saturation import Saturation
-from sb3_signrl.search.swarm import SwarmState
+from sb3_signrl.search.swarm import Gait, SwarmState
 from sb3_signrl.search.whitening import Whitening
 
 STEP_SIZE_RATE = 0.3
@@ -23,48 +24,11 @@ SMALLEST_STEP = 1e-4
 STALL_AGE = 50  # A phase has at least this many generations.
 
 
-class Phase(enum.IntEnum):
-    """A swarm starts in one of the first three, and ends in the last."""
-
-    WIDE = 0
-    LINEAR = 1
-    RESTLESS = 2  # Linear, and ranked without the reward for surviving.
-    REFINING = 3
-    TUNING = 4  # The only phase of a fixed law, which has few parameters.
-
-
-class Schedule(NamedTuple):
-    """The step size of a whitened swarm is the RMS change of an output, before it is squashed."""
-
-    first_step: float
-    largest_step: float
-    annealing_age: float  # The smallest step allowed has halved by this age.
-    length: float  # The phase is over when it stalls after this age...
-    overtime: float = 2.0  # ...and at so many times that age in any case.
-    patience: float = 1.5  # It has stalled once its steps grow by this factor with no improvement that matters.
-    first_greed: float = 2.0  # The power of the leads that weigh the leader's blend.
-    last_greed: float = 2.0
-    most_episodes: int = 4  # For each particle.
-    success: float = 0.22  # The share of particles that should beat their leader, as in Rechenberg's one-fifth rule.
-
-
-SCHEDULES = {
-    Phase.TUNING: Schedule(1.0, largest_step=1.0, annealing_age=25, length=50, first_greed=3.0, most_episodes=16),
-    Phase.WIDE: Schedule(
-        1.0, largest_step=1.0, annealing_age=300, length=250, patience=2.0, first_greed=7.0, last_greed=1.0
-    ),
-    # A mean of many bests can use longer steps than one best can.
-    Phase.LINEAR: Schedule(0.15, largest_step=0.15, annealing_age=50, length=100, overtime=5, success=0.1),
-    Phase.RESTLESS: Schedule(0.6, largest_step=0.6, annealing_age=100, length=150),
-    Phase.REFINING: Schedule(0.05, largest_step=1.0, annealing_age=1, length=math.inf, patience=4.0, success=0.35),
-}
-
-
 class Shelf(NamedTuple):
     """The steps that suit the best from before a hot spell, whose weights are the whitening's origin."""
 
     whitening: Whitening
-    covariance: Covariance | None
+    covariance: Covariance
     step_size: float
 
 
@@ -85,6 +49,7 @@ class Attempt(NamedTuple):
     whitening: Whitening | None = None  # After the wide phase it takes the genome's place.
     covariance: Covariance | None = None  # It shapes the coordinates before either of those reads them.
     saturation: Saturation | None = None  # Only of a linear law.
+    pace: Pace | None = None  # Only a cool spell adapts it.
 
     @property
     def schedule(self) -> Schedule:
@@ -114,10 +79,13 @@ class Attempt(NamedTuple):
         return self.has_stalled and (self.phase == Phase.REFINING or self.phase_is_over)
 
     @property
-    def greed(self) -> float:
-        """A wide start must follow its rare discoveries. Within one valley it is better to average."""
+    def gait(self) -> Gait:
         schedule = self.schedule
-        return schedule.last_greed + (schedule.first_greed - schedule.last_greed) / (1 + self.phase_age / GREED_HALVES)
+        free = self.covariance.places if self.covariance else np.arange(len(self.swarm.leader))
+        greed = schedule.last_greed + (schedule.first_greed - schedule.last_greed) / (1 + self.phase_age / GREED_HALVES)
+        if self.shelf:  # A hot spell is there to take risks, so it follows the better half all the way.
+            return Gait(free, self.step_size, greed)
+        return Gait(free, self.step_size, greed, schedule.repulsion, self.pace.value if self.pace else schedule.pace)
 
     def decode(self, controller: Controller, positions: np.ndarray, n_spare: int = 0) -> Parameters:
         """A row for each position, and some more that are left to fill."""
@@ -142,44 +110,59 @@ class Attempt(NamedTuple):
             bar -= self.spell.temperature(steps) * min(self.record.scale, abs(leader_score))
         wins = np.count_nonzero(scores > bar) + np.count_nonzero(scores == bar) / 2
         step_size = self.step_size * math.exp(STEP_SIZE_RATE * (wins / len(scores) - schedule.success))
-        smallest = schedule.first_step / (1 + (self.phase_age / schedule.annealing_age) ** 2)
+        halved_at = schedule.annealing_age
+        smallest = schedule.first_step / (1 + (self.phase_age / halved_at) ** 2) if halved_at else 0.0
         return self._replace(step_size=min(max(step_size, smallest, SMALLEST_STEP), schedule.largest_step))
 
     def cooled(self, steps: int, generation_steps: float) -> Attempt:
-        spell = Spell.cool(steps, generation_steps, self.record.relative_gain)
-        return self._replace(spell=spell, record=self.record._replace(gain=0.0))
+        return self._replace(
+            spell=Spell.cool(steps, generation_steps, self.record.relative_gain, is_first=not self.spell),
+            pace=Pace(self.schedule.pace, path=np.zeros_like(self.swarm.leader)),
+            record=self.record._replace(gain=0.0),
+        )
 
     def in_next_spell(self, steps: int, generation_steps: float) -> Attempt:
         """It goes on from its best."""
-        assert self.whitening
+        assert self.whitening and self.covariance
         best = self.record.best.weights[0]
         whitening = self.whitening._replace(origin=best)
         if self.shelf:  # A hot spell has ended.
             was_in_vain = np.array_equal(self.shelf.whitening.origin, best)
             resumed = self.shelf._asdict() if was_in_vain else {"whitening": whitening}
             return self._replace(shelf=None, **resumed).cooled(steps, generation_steps)
-        attempt = self._replace(whitening=whitening, settled_at=self.heated_at)
-        if (spell := Spell.hot(steps, generation_steps)) is None:
-            return attempt.cooled(steps, generation_steps)
         # Saturated units, and a covariance that has learned to spare all that matters, would not feel the heat.
-        return attempt._replace(
-            spell=spell,
+        return self._replace(
+            spell=Spell.hot(steps, generation_steps),
+            pace=None,
             shelf=Shelf(whitening, self.covariance, self.step_size),
+            settled_at=self.heated_at,
             heated_at=self.record.improved_at,
             whitening=whitening._replace(origin=SHRINK * best),
-            covariance=self.covariance and self.covariance.forgotten(),
+            covariance=self.covariance.forgotten(),
         )
 
-    def recentred(self) -> Attempt:
-        """The origin moves to the leader, which then acts as before when the steps change their shape."""
+    def reshaped(self, positions: np.ndarray, scores: np.ndarray) -> Attempt:
+        """
+        Learn from the scores that have just moved the swarm from these positions.
+
+        The origin moves to the leader, which then acts as before under the steps' new shape.
+        """
+        assert self.covariance
         swarm = self.swarm
-        centred = swarm._replace(
-            position=swarm.position - swarm.leader,
-            best_position=swarm.best_position - swarm.leader,
-            leader=np.zeros(len(swarm.leader), np.float32),
+        (shift,) = self.covariance.apply(swarm.leader[None])
+        rate = self.schedule.covariance_rate
+        if self.whitening:
+            covariance = self.covariance.fit(positions, scores, rate)
+        else:
+            covariance = self.covariance._replace(origin=shift).fit_on_plateaus(positions, scores, rate)
+        return self._replace(
+            swarm=swarm._replace(
+                position=swarm.position - swarm.leader,
+                best_position=swarm.best_position - swarm.leader,
+                leader=np.zeros(len(swarm.leader), np.float32),
+            ),
+            whitening=self.whitening and self.whitening.moved_to(shift),
+            covariance=covariance,
+            saturation=self.saturation and self.saturation.moved_to(shift),
+            pace=self.pace and self.pace.after(swarm.leader),
         )
-        if not self.whitening:
-            return self._replace(swarm=centred, covariance=self.covariance and self.covariance.moved_to(swarm.leader))
-        leader = self.covariance.apply(swarm.leader[None])[0] if self.covariance else swarm.leader
-        saturation = self.saturation and self.saturation.moved_to(leader)
-        return self._replace(swarm=centred, whitening=self.whitening.moved_to(leader), saturation=saturation)

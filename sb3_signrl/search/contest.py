@@ -22,6 +22,7 @@ PROOF = 0.9  # In standard errors. Under 1, so that a single failure of the best
 FIRM_PROOF = 1.9  # ...but it takes four, for a player that usually does clearly worse.
 CLEARLY = 0.03  # As a share of `Record.scale`.
 TOLERANCE = 0.005  # A smaller improvement does not matter, as a share of `Record.scale`.
+DRIFT_MARGIN = 0.2  # As a share of that.
 OUTLIER = 5.0  # A hard start scores this many interquartile ranges below the lower quartile.
 FEWEST_FOR_OUTLIERS = 16
 MOST_HARD_SEEDS = 16
@@ -57,9 +58,10 @@ class Record(NamedTuple):
         return self._replace(improved_at=self.steps, improvement=0.0)
 
     def after_match(
-        self, leader: Parameters, its_scores: np.ndarray, best_scores: np.ndarray, margin: float = 0.0
+        self, leader: Parameters, its_scores: np.ndarray, best_scores: np.ndarray, may_drift: bool = False
     ) -> Record:
-        """:param margin: The lead that it takes to win."""
+        """:param may_drift: A score can be nearly as high at the edge of stability, so a win then takes a margin."""
+        margin = DRIFT_MARGIN * self.tolerance if may_drift and self.level > -math.inf else 0.0
         if not self.is_beaten(its_scores - margin, best_scores):
             return self._replace(level=_quartiles(best_scores)[1])
         new = self._replace(best=leader, level=_quartiles(its_scores)[1])

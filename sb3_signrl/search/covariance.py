@@ -3,134 +3,105 @@ Learns the shape of the turbulence from the ranking: the curvature of the cost, 
 
 This is the active rank-mu update of CMA-ES, in the multiplicative form of Beyer and Sendhoff (2017), which needs no
 decomposition. A direction in which the better particles went far grows, and one in which the worse did shrinks.
+Each matrix of weights has a factor for its rows and one for its columns. With so few entries they learn quickly.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_signrl.search.products import add_product, second_moments
+from sb3_signrl.search.swarm import standings
 from signrl_envs.compiling.jit import jit
 
-MOST_COORDINATES = 512  # Beyond this it would learn too slowly to repay its cost, which grows with their square.
-RATE = 0.12  # For few coordinates. It falls with their number, as there is more to learn from each generation.
-FEW = 13
-ENOUGH_PARTICLES = 27  # With fewer the rate falls too, or chance alone would flatten the steps.
+LEFT_RATE = 3.0  # Against the right factor's, which is learned from fewer samples.
+FEW_ROWS = 4  # With more rows or columns the rate falls, as there is more to learn from each generation.
+FEW_COLUMNS = 12
+ENOUGH_PARTICLES = 27  # With fewer it falls too, or chance alone would flatten the steps.
+
+
+class Factors(NamedTuple):
+    """The coordinates Z at these `places` of a position stand for the step left @ Z @ right."""
+
+    places: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
 
 
 class Covariance(NamedTuple):
-    """The coordinates z at these `places` of a position stand for `origin + z @ basis`."""
+    """A position stands for `origin` plus its shaped steps."""
 
-    places: np.ndarray
     origin: np.ndarray
-    basis: np.ndarray
-    rate: float
+    factors: list[Factors]
 
     @classmethod
-    def round(cls, places: np.ndarray, slowest_rate: float = 0.0) -> Covariance | None:
-        n = len(places)
-        if n > MOST_COORDINATES:
-            return None
-        rate = max(RATE / (1 + (n / FEW) ** 3), slowest_rate)
-        return cls(places, np.zeros(n, np.float32), np.eye(n, dtype=np.float32), rate)
+    def round(cls, n_coordinates: int, matrices: list[np.ndarray]) -> Covariance:
+        factors = [Factors(places, *(np.eye(n, dtype=np.float32) for n in places.shape)) for places in matrices]
+        return cls(np.zeros(n_coordinates, np.float32), factors)
+
+    @property
+    def places(self) -> np.ndarray:
+        """The coordinates that count."""
+        return np.concatenate([one.places for one in self.factors], axis=None)
 
     def forgotten(self) -> Covariance:
-        return self._replace(basis=np.eye(len(self.places), dtype=np.float32))
+        return self.round(len(self.origin), [one.places for one in self.factors])
 
     def apply(self, positions: np.ndarray) -> np.ndarray:
-        shaped = positions.copy()
-        _shape(self.places, self.origin, self.basis, shaped)
+        shaped = self.origin[None].repeat(len(positions), 0)
+        for one in self.factors:
+            add_product(*one, positions, shaped)
         return shaped
 
-    def moved_to(self, position: np.ndarray) -> Covariance:
-        return self._replace(origin=self.apply(position[None])[0, self.places])
+    def fit(self, positions: np.ndarray, scores: np.ndarray, rate: float) -> Covariance:
+        """Take in the scores of these positions. The steps keep their overall size."""
+        factors = self._learned(positions, standings(scores), rate)
+        sizes = [len(one.left) * np.vdot(one.right, one.right) for one in factors]
+        size = math.sqrt(sum(sizes) / sum([one.places.size for one in factors]))
+        return Covariance(self.origin, [Factors(places, left, right / size) for places, left, right in factors])
 
-    def fit(self, positions: np.ndarray, scores: np.ndarray, is_tuning: bool = False) -> Covariance:
-        """
-        Take in the scores of these positions. The steps keep their overall size.
+    def fit_on_plateaus(self, positions: np.ndarray, scores: np.ndarray, rate: float) -> Covariance:
+        """For a law's parameters, where a growing step would run off. None grows, and the worse half is not shunned."""
+        gains = np.maximum(standings(scores), 0.0)
+        ((places, left, right),) = self._learned(positions, gains - gains.mean(), rate)
+        return Covariance(self.origin, [Factors(places, left, right / np.maximum(np.linalg.norm(right, axis=0), 1.0))])
 
-        :param is_tuning: A law's parameters have plateaus, on which a growing step would run off. So no coordinate's
-            steps then grow past their first size, and the worse half is not shunned.
-        """
-        ranked = np.sort(scores)
-        utility = _utilities(len(scores))
-        gains = utility[len(scores) - 1 - ranked.searchsorted(scores)]  # Ties share the worst of their places...
-        losses = utility[ranked.searchsorted(scores, "right") - 1] * (not is_tuning)  # ...and here the best.
-        basis = self.basis.copy()
-        _learn(self.places, basis, positions, gains, losses, self.rate * min(len(scores) / ENOUGH_PARTICLES, 1.0))
-        if is_tuning:
-            basis /= np.maximum(np.linalg.norm(basis, axis=0), 1.0)
-        else:
-            basis *= np.float32(1 / math.sqrt(_mean_square(basis) * len(basis)))
-        return Covariance(self.places, self.origin, basis, self.rate)
-
-
-@functools.cache
-def _utilities(n: int) -> np.ndarray:
-    """For each place, from the first."""
-    return np.maximum(math.log(n / 2 + 1) - np.log(np.arange(1, n + 1)), 0)
-
-
-@jit
-def _add_product(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> None:
-    """Not by BLAS, whose threads would spin on the cores that the episodes need."""
-    n = len(b)
-    for i in range(len(a)):
-        for k in range(0, n - 3, 4):  # Four terms for each store.
-            w, x, y, z = a[i, k], a[i, k + 1], a[i, k + 2], a[i, k + 3]
-            for j in range(b.shape[1]):
-                total[i, j] += (w * b[k, j] + x * b[k + 1, j]) + (y * b[k + 2, j] + z * b[k + 3, j])
-        for k in range(n - n % 4, n):
-            for j in range(b.shape[1]):
-                total[i, j] += a[i, k] * b[k, j]
-
-
-@jit
-def _steps(places: np.ndarray, basis: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """z, and z @ basis."""
-    z = np.empty((len(positions), len(places)), np.float32)
-    for k in range(len(z)):
-        for i in range(len(places)):
-            z[k, i] = positions[k, places[i]]
-    steps = np.zeros(z.shape, np.float32)
-    _add_product(z, basis, steps)
-    return z, steps
-
-
-@jit
-def _shape(places: np.ndarray, origin: np.ndarray, basis: np.ndarray, positions: np.ndarray) -> None:
-    steps = _steps(places, basis, positions)[1]
-    for k in range(len(steps)):
-        for i in range(len(places)):
-            positions[k, places[i]] = origin[i] + steps[k, i]
-
-
-@jit
-def _mean_square(matrix: np.ndarray) -> float:
-    columns = np.zeros(matrix.shape[1], np.float32)
-    for k in range(len(matrix)):
-        for i in range(len(columns)):
-            columns[i] += matrix[k, i] * matrix[k, i]
-    return float(columns.sum() / matrix.size)
+    def _learned(self, positions: np.ndarray, weights: np.ndarray, rate: float) -> list[Factors]:
+        rate *= min(len(positions) / ENOUGH_PARTICLES, 1.0)
+        return [Factors(one.places, *_learn(*one, positions, weights, rate)) for one in self.factors]
 
 
 @jit
 def _learn(
-    places: np.ndarray, basis: np.ndarray, positions: np.ndarray, gains: np.ndarray, losses: np.ndarray, rate: float
-) -> None:
-    """basis += rate * sum(weight * z' z) @ basis, for z of unit size."""
-    z, steps = _steps(places, basis, positions)
-    size = _mean_square(z)
-    if size == 0:
-        return
-    all_gains = gains.sum()
-    all_losses = losses.sum()
-    weighted = np.empty((len(places), len(z)), np.float32)
-    for k in range(len(z)):
-        # Ties can leave either half of the ranking empty.
-        gain = gains[k] / all_gains if all_gains else 1 / len(z)
-        loss = losses[k] / all_losses if all_losses else 1 / len(z)
-        for i in range(len(places)):
-            weighted[i, k] = rate * (gain - loss) / size * z[k, i]
-    _add_product(weighted, steps, basis)
+    places: np.ndarray, left: np.ndarray, right: np.ndarray, positions: np.ndarray, weights: np.ndarray, rate: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """
+    left += rate * left @ sum(weight * Z Z'), and right += rate * sum(weight * Z' Z) @ right, for Z of unit size.
+
+    The left factor keeps its size.
+    """
+    n_rows, n_columns = places.shape
+    of_rows, of_columns = second_moments(places, positions, weights)
+    left = _plus_product(left, left, of_rows, LEFT_RATE * rate * min(FEW_ROWS / n_rows, 1.0))
+    right = _plus_product(right, of_columns, right, rate * min(FEW_COLUMNS / n_columns, 1.0))
+    square = 0.0
+    for i in range(n_rows):
+        for j in range(n_rows):
+            square += left[i, j] * left[i, j]
+    shrink = np.float32(math.sqrt(n_rows / square))
+    for i in range(n_rows):
+        for j in range(n_rows):
+            left[i, j] *= shrink
+    return left, right
+
+
+@jit
+def _plus_product(matrix: np.ndarray, a: np.ndarray, b: np.ndarray, rate: float) -> np.ndarray:
+    total = matrix.copy()
+    for i in range(len(a)):
+        for k in range(len(b)):
+            factor = np.float32(rate) * a[i, k]
+            for j in range(len(b)):
+                total[i, j] += factor * b[k, j]
+    return total

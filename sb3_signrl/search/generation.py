@@ -9,9 +9,10 @@ from sb3_signrl.controllers import encoding
 from sb3_signrl.controllers.base import Lowered, Parameters
 from sb3_signrl.controllers.tally import first_observations
 from sb3_signrl.rollout.base import Episodes
-from sb3_signrl.search import contest, restarts
-from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
+from sb3_signrl.search import contest, restarts, survival
+from sb3_signrl.search.attempt import Attempt
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.phases import SCHEDULES, Phase
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.starts import Starts
 from sb3_signrl.search.state import SearchState
@@ -20,15 +21,12 @@ from sb3_signrl.search.trial import BEST, LEADER, RANKING, RIVAL, SURVEY, Layout
 
 SURVEY_EPISODES = 8  # They measure the observations before the first generation.
 SURVEY_STEPS = 12  # The latest step that they sample.
-STEPS_PER_AGE = 2.0  # Each particle is scored on this many more steps with every generation.
 TUNING_AGE_PER_EPISODE = 20
 MOST_EPISODES = max(schedule.most_episodes for schedule in SCHEDULES.values())
 RISK_EPISODES = 8  # The fewest that have a tail.
 UNCOMMON_EPISODES = 3  # The fewest where equal seeds give different starts.
 EPISODES_PER_HARD = 3  # At most one episode is a hard start, for this many others.
 WARM_MATCH = 100  # Given weights may be well tested, so it takes this many episodes to replace them.
-DRIFT_MARGIN = 0.2  # Of the improvement that matters.
-RESTLESSNESS = 1.05  # A restless swarm pays this many times the survival reward, so that standing still loses.
 
 
 class Search:
@@ -100,11 +98,11 @@ class Search:
         if self.has_contest:
             positions = np.concatenate((positions, swarm.leader[None]))
             is_due = swarm.generation % EPISODES_PER_HARD < layout.n_episodes and not self.settings.n_eval_episodes
-            has_hard_start = is_due and len(hard_seeds) > 0
+            has_hard_start = is_due and len(hard_seeds) > 0 and not attempt.shelf
             layout = Layout(len(positions), layout.n_episodes + has_hard_start, has_hard_start)
             if match_size := self._match_size(state):
                 opponents = [attempt.record.best]
-                if state.scout and state.scout.swarm.generation and not state.scouting:
+                if state.scout and state.scout.swarm.generation and not (state.scouting or attempt.shelf):
                     opponents.append(state.scout.record.best)
                 layout = layout._replace(n_players=1 + len(opponents), match_size=match_size)
         parameters = attempt.decode(self.controller, positions, len(opponents))
@@ -125,9 +123,9 @@ class Search:
         """Early gains are large and easy to see. Later ones need more episodes to stand out from luck."""
         fewest = self._fewest_episodes(state)
         attempt = state.active
-        if self.settings.n_eval_episodes or (attempt.spell and attempt.spell.is_hot):
+        if self.settings.n_eval_episodes or attempt.shelf:
             return fewest
-        n = fewest + int(STEPS_PER_AGE * attempt.swarm.age / attempt.episode_length)
+        n = fewest + int(attempt.schedule.steps_per_age * attempt.swarm.age / attempt.episode_length)
         if attempt.phase == Phase.TUNING:  # It takes few generations.
             n += attempt.phase_age // TUNING_AGE_PER_EPISODE
         return min(n, max(attempt.schedule.most_episodes, fewest))
@@ -164,7 +162,7 @@ class Search:
         attempt = before.active
         returns = episodes.returns
         if attempt.phase == Phase.RESTLESS:
-            returns = returns - RESTLESSNESS * state.survival_reward * episodes.lengths
+            returns = returns - state.survival_reward * episodes.lengths
         scores = trial.layout.scores(returns, self.settings.risk)
         if (scores[:-1] if self.has_contest else scores).max() == -np.inf:
             if before.scouting:
@@ -181,14 +179,16 @@ class Search:
             scores = trial.layout.scores(episodes.returns, self.settings.risk)
             record = record._replace(best=trial.parameters.take([int(scores.argmax())]), first=median(scores))
         if attempt.phase == Phase.WIDE and not attempt.warm and not before.scouting and state.n_scouts <= 1:
-            state = state._replace(survival_reward=_survival_reward(episodes, state))
+            state = state._replace(survival_reward=survival.reward(episodes, state))
         moved = moved._replace(record=record)
         if moved.phase == Phase.REFINING and not moved.spell:  # Only now is a warm start's episode length known.
             moved = moved.cooled(state.steps, self._fewest_steps(state, moved))
         state = state._replace(scout=moved) if before.scouting else state._replace(main=moved)
         if trial.layout.n_players:
             state = self._after_match(state, before.scouting, trial, episodes)
-        if self._races and not attempt.warm and not before.scouting:
+            if self.starts.can_whiten and state.main.phase_is_over and not before.scouting:
+                state = self._refining(state)
+        if self._races and not attempt.warm and not before.scouting and not survival.is_being_measured(episodes, state):
             state = restarts.after_main(self._with_scout(state), steps)
         return state, True
 
@@ -215,19 +215,17 @@ class Search:
         if self._normalizes and not attempt.warm and not attempt.whitening:
             normalizer = normalizer.fit(episodes, self.measured, attempt.swarm.age)
         positions = attempt.swarm.position
-        swarm = self.swarm.tell(attempt.swarm, scores, attempt.step_size, attempt.greed)
+        swarm = self.swarm.tell(attempt.swarm, scores, attempt.gait)
         attempt = attempt._replace(swarm=swarm, normalizer=normalizer, episode_length=_mean_length(episodes))
-        if not (attempt.whitening or attempt.covariance):
-            return attempt
-        attempt = attempt.recentred()
-        is_tuning = attempt.phase == Phase.TUNING
-        covariance = attempt.covariance and attempt.covariance.fit(positions, scores[: len(positions)], is_tuning)
+        if attempt.covariance:
+            attempt = attempt.reshaped(positions, scores[: len(positions)])
         whitening = attempt.whitening
-        if whitening and attempt.phase_age % whitening.period == 0:
+        if whitening and attempt.phase == Phase.REFINING and attempt.phase_age % whitening.period == 0:
             inputs, memory = normalizer.sampled(episodes)
             if len(inputs):
-                whitening = whitening.fit(self.controller.activity(whitening.origin, inputs, memory), inputs)
-        return attempt._replace(covariance=covariance, whitening=whitening)
+                activity = self.controller.activity(whitening.origin, inputs, memory)
+                attempt = attempt._replace(whitening=whitening.fit(activity, inputs))
+        return attempt
 
     def _after_match(self, state: SearchState, scouting: bool, trial: Trial, episodes: Episodes) -> SearchState:
         attempt = state.scout if scouting and state.scout else state.main
@@ -235,22 +233,26 @@ class Search:
         returns = layout.matched(episodes.returns)
         scores = score(returns.reshape(-1, self._episodes_per_score), self.settings.risk).reshape(layout.n_players, -1)
         leader = trial.parameters.take([layout.n_ranked - 1])
-        # A reward, unlike a cost, can be nearly as high at the edge of stability, to which annealing may drift.
-        margin = DRIFT_MARGIN * attempt.record.tolerance if attempt.spell and attempt.record.level > 0 else 0.0
-        record = attempt.record.after_match(leader, scores[LEADER], scores[BEST], margin)
+        record = attempt.record.after_match(leader, scores[LEADER], scores[BEST], may_drift=bool(attempt.spell))
         if state.starts_repeat:
             record = record.with_hard_starts(layout.matched(trial.jobs.seeds)[LEADER], returns[LEADER])
         attempt = attempt._replace(record=record._replace(matched_at=record.steps if scouting else state.steps))
         if attempt.spell and attempt.spell.ends_at <= state.steps:
             attempt = attempt.in_next_spell(state.steps, self._fewest_steps(state, attempt))
-        if self.starts.can_whiten and attempt.phase_is_over and not scouting:
-            attempt = self.starts.refining(attempt)
         if scouting:
             return state._replace(scout=attempt)
         state = state._replace(main=attempt)
         if layout.n_players <= RIVAL:
             return state
         return restarts.after_title_match(state, scores[RIVAL], scores[LEADER if record.best is leader else BEST])
+
+    def _refining(self, state: SearchState) -> SearchState:
+        """A wide swarm may be on a lower peak, so it begins with a hot spell. That does the work of a wide scout."""
+        main = self.starts.refining(state.main)
+        if state.main.phase != Phase.WIDE:
+            return state._replace(main=main)
+        main = main.in_next_spell(state.steps, self._fewest_steps(state, main))
+        return state._replace(main=main, scout=None if state.scout and state.scout.phase == Phase.WIDE else state.scout)
 
     def _with_scout(self, state: SearchState) -> SearchState:
         if state.scout or self.starts.are_spent(state):
@@ -273,19 +275,6 @@ class Search:
 
 def _mean_length(episodes: Episodes) -> float:
     return max(float(episodes.lengths.sum()) / len(episodes.returns), 1.0)
-
-
-def _survival_reward(episodes: Episodes, state: SearchState) -> float:
-    """
-    The longest episodes' reward for each step, if others lose it by ending early.
-
-    Random controllers give a first guess. It is corrected by any that last to the time limit, and so tie in length.
-    """
-    lengths = episodes.lengths
-    longest = lengths == lengths.max()
-    rate = median(episodes.returns[longest]) / float(lengths.max())
-    is_informed = state.main.swarm.generation == 0 or (state.survival_reward and longest.sum() > 1)
-    return rate if is_informed and 0 < rate < math.inf and not longest.all() else state.survival_reward
 
 
 _UNRANKED = (

@@ -10,7 +10,7 @@ type Entries = dict[str, Any]
 
 
 def migrate(entries: Entries, format_version: int) -> Entries:
-    for step in (_from_1, _from_2, _from_3)[format_version - 1 :]:
+    for step in (_from_1, _from_2, _from_3, _from_4)[format_version - 1 :]:
         entries = step(entries)
     return entries
 
@@ -72,6 +72,30 @@ def _from_3(old: Entries) -> Entries:
     for name in ("main", "scout"):
         if f"{name}.phase" in old:
             new |= _moved({"heated_at": -1, "settled_at": -1, "record.gain": 0.0}, "", f"{name}.")
+    return new
+
+
+def _from_4(old: Entries) -> Entries:
+    """One matrix shaped all of a swarm's steps. A fixed law keeps it, and a network's factors start round."""
+    new = {name: value for name, value in old.items() if ".covariance." not in name}
+    new |= {name: np.diag(value) for name, value in old.items() if name.endswith(".row_scale")}
+    for swarm in ("main", "scout"):
+        for holder in (swarm, f"{swarm}.shelf"):
+            if f"{holder}.whitening.origin" in old or f"{holder}.covariance.basis" in old:
+                new |= _moved(_factored(old, holder, len(old[f"{swarm}.swarm.leader"])), "", f"{holder}.covariance.")
+    return new
+
+
+def _factored(old: Entries, holder: str, n_coordinates: int) -> Entries:
+    matrices = [places for name, places in old.items() if re.fullmatch(rf"{holder}\.whitening\..*\.places", name)]
+    if f"{holder}.saturation.exits" in old:
+        matrices = [np.column_stack([*matrices, old[f"{holder}.saturation.exits"]])]
+    new = {"origin": np.zeros(n_coordinates, np.float32)}
+    for k, places in enumerate(matrices or [old[f"{holder}.covariance.places"][None]]):
+        left, right = (np.eye(n, dtype=np.float32) for n in places.shape)
+        new |= _moved({"places": places, "left": left, "right": right}, "", f"factors.{k}.")
+    if not matrices:
+        new |= {"origin": old[f"{holder}.covariance.origin"], "factors.0.right": old[f"{holder}.covariance.basis"]}
     return new
 
 

@@ -6,17 +6,17 @@ A scout takes over if its best beats the champion by a margin that matters. Othe
 
 import numpy as np
 
-from sb3_signrl.search.attempt import Attempt, Phase
+from sb3_signrl.search.attempt import Attempt
+from sb3_signrl.search.phases import Phase
 from sb3_signrl.search.state import SearchState
 
 # The scout's steps for each of the main swarm's.
-OPENING_SHARE = 1 / 3
+USUAL_SHARE = 1 / 3
 TRAILING_SHARE = 1 / 9  # For a wide swarm that is far behind, and for any once the champion is confirmed.
-CLOSE_SHARE = 1.0  # For one that is close behind a linear law, which it has the room to pass.
-LATER_SHARE = 0.5  # While the main swarm is being refined.
-STALLED_SHARE = 3.0
+CLOSE_SHARE = 1.0  # For a wide swarm that is close behind a linear law, which it has the room to pass.
+LEADING_SHARE = 3.0  # For a restless one, and for any once the main swarm has stalled.
 
-HEAD_START = 12  # Generations of the first swarm, before any scout plays.
+HEAD_START = 4  # Generations of the first swarm, before any scout plays.
 OPENING = 15  # A linear start has shown its worth after the steps of this many of the main swarm's generations.
 BURIED = 0.01  # A climb below this share of the score says nothing yet, as while every episode crashes.
 MOST_BEATEN = 4  # After so many scouts have lost, the champion is taken to be the best there is.
@@ -26,28 +26,23 @@ GAP_HALVES = 100  # ...which halves in every so many generations.
 
 def after_main(state: SearchState, steps: int) -> SearchState:
     """The main swarm has played `steps`, which earns the scout its share."""
-    main = state.main
-    scout = state.scout
-    if not scout:
+    if not state.scout or state.main.shelf:  # In a hot spell the champion stands still, and would be easy to beat.
         return state
-    gap = main.record.level - scout.record.level
-    if main.swarm.age < HEAD_START and not scout.swarm.age:
-        share = 0.0
-    elif state.confirmed:
-        share = TRAILING_SHARE
-    elif main.has_stalled or scout.phase == Phase.RESTLESS:
-        share = STALLED_SHARE
-    elif main.phase == Phase.REFINING:
-        share = LATER_SHARE
-    elif main.phase == scout.phase == Phase.WIDE and not scout.swarm.age:
-        share = 0.0
-    elif scout.phase == Phase.WIDE and (gap > main.record.scale or main.phase == Phase.RESTLESS):
-        share = TRAILING_SHARE
-    elif scout.phase == Phase.WIDE and main.phase == Phase.LINEAR and gap < WIDEST_GAP * main.record.scale:
-        share = CLOSE_SHARE
-    else:
-        share = OPENING_SHARE
+    share = TRAILING_SHARE if state.confirmed else _share(state.scout, state.main)
     return state._replace(scout_credit=state.scout_credit + share * steps)
+
+
+def _share(scout: Attempt, main: Attempt) -> float:
+    if main.swarm.age < HEAD_START and not scout.swarm.age:
+        return 0.0
+    if main.has_stalled or scout.phase == Phase.RESTLESS:
+        return LEADING_SHARE
+    if scout.phase != Phase.WIDE:
+        return USUAL_SHARE
+    if main.phase == Phase.WIDE:  # A second of a kind waits for the first to stall.
+        return USUAL_SHARE if scout.swarm.age else 0.0
+    is_far_behind = main.record.level - scout.record.level > main.record.scale
+    return TRAILING_SHARE if is_far_behind or main.phase == Phase.RESTLESS else CLOSE_SHARE
 
 
 def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_scores: np.ndarray) -> SearchState:
@@ -56,10 +51,13 @@ def after_title_match(state: SearchState, scout_scores: np.ndarray, champion_sco
     main = state.main
     assert scout
     record = main.record
-    if main.has_stalled and scout.has_stalled and record.agree(scout_scores, champion_scores):
+    is_level = record.agree(scout_scores, champion_scores)
+    if main.has_stalled and scout.has_stalled and is_level:
         return dropped(state)._replace(confirmed=True)
     lead = record.lead(scout_scores, champion_scores)
-    if lead > record.tolerance and record.is_beaten(scout_scores, champion_scores):
+    # A wide swarm has coped with far larger steps, so its law is the more robust of two that score alike.
+    has_caught_up = scout.phase == Phase.WIDE and main.phase in (Phase.LINEAR, Phase.RESTLESS) and is_level
+    if has_caught_up or (lead > record.tolerance and record.is_beaten(scout_scores, champion_scores)):
         promoted = scout._replace(record=scout.record._replace(matched_at=record.matched_at))
         deposed = main._replace(record=record._replace(matched_at=record.steps))
         goes_on = main.phase != Phase.REFINING  # One that has been refined has nothing more to show.

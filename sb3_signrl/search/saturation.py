@@ -24,8 +24,8 @@ class Saturation(NamedTuple):
     widest: np.ndarray  # The L of the weights that it is given, at which they are as good as linear.
 
     @classmethod
-    def of(cls, weights: np.ndarray, rows: np.ndarray, exits: np.ndarray, limit: float) -> Saturation | None:
-        return cls(rows, exits, np.full(len(exits), limit, np.float32), weights[exits]) if len(exits) else None
+    def of(cls, weights: np.ndarray, rows: np.ndarray, exits: np.ndarray, limit: float) -> Saturation:
+        return cls(rows, exits, np.full(len(exits), limit, np.float32), weights[exits])
 
     def apply(self, positions: np.ndarray, weights: np.ndarray) -> None:
         """To a row of `weights` for each row of `positions`. The gains for small signals stay as they are."""

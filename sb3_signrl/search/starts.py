@@ -12,22 +12,22 @@ import numpy as np
 
 from sb3_signrl.controllers.base import Controller, Parameters
 from sb3_signrl.controllers.heads import SQUASH
-from sb3_signrl.search.attempt import SCHEDULES, Attempt, Phase
+from sb3_signrl.search.attempt import Attempt
 from sb3_signrl.search.contest import Record
 from sb3_signrl.search.covariance import Covariance
 from sb3_signrl.search.genome import Genome
 from sb3_signrl.search.normalizer import Normalizer
+from sb3_signrl.search.phases import SCHEDULES, Phase
 from sb3_signrl.search.saturation import HIGH_LIMIT, LOW_LIMIT, Saturation
 from sb3_signrl.search.settings import Settings
 from sb3_signrl.search.state import SearchState
 from sb3_signrl.search.swarm import FEATURES, START, START_VELOCITY, Swarm, uniform
+from sb3_signrl.search.turbulence import stir
 from sb3_signrl.search.whitening import MOST_SIGNALS, Whitening
 
 WARM_AGE = 100
 WARM_SCALE_SPREAD = 0.25
 FIRST_NUDGE = 0.01  # Refining begins with this share of a step, since the signals are not yet measured.
-REFINING_RATE = 1.5  # Of the covariance, over the number of weights. The stiffest directions show even among many.
-MANY_WEIGHTS = 150  # Fewer count as this many there.
 SCALED_EVERY = 3  # One wide start in so many adapts its scales, which help on some plants and mislead on others.
 
 
@@ -51,7 +51,7 @@ class Starts:
         self._tunes = controller.is_tuned and s.cooling and s.selection == "champion"
         self.shape = (s.n_particles, self.genome.n_coordinates)
         self.matrices = controller.matrices()
-        widest = max([matrix.shape[1] for matrix in self.matrices], default=math.inf)
+        widest = max([max(matrix.shape) for matrix in self.matrices], default=math.inf)
         self.can_whiten = widest <= MOST_SIGNALS and sees_inputs and s.cooling and s.selection == "champion"
         self.law = controller.linear_law() if self.can_whiten and s.initial_weights in ("both", "linear") else None
 
@@ -64,10 +64,11 @@ class Starts:
         if start == Start.WIDE:
             n_wide = n - sum(earlier != Start.WIDE for earlier in opening[:n])
             attempt = self.wide(key, state.survey, adapt_scales=n_wide % SCALED_EVERY == 0)
-        elif start == Start.RESTLESS:
-            attempt = self.restless(key, state.survey)
+        elif start == Start.RESTLESS:  # Its first gain is from falling sooner, for which limits would shut its outputs.
+            attempt = self.linear(key, state.survey, Phase.RESTLESS, None)
         else:
-            attempt = self.linear(key, state.early_survey, LOW_LIMIT if start == Start.GENTLE else HIGH_LIMIT)
+            limit = LOW_LIMIT if start == Start.GENTLE else HIGH_LIMIT
+            attempt = self.linear(key, state.early_survey, Phase.LINEAR, limit)
         return attempt._replace(episode_length=state.main.episode_length)
 
     def are_spent(self, state: SearchState) -> bool:
@@ -99,24 +100,19 @@ class Starts:
         genome.decode(self.controller, position[:1], first.weights)
         attempt = Attempt(Swarm.start(key, position, velocity), genome, normalizer, Record(first))
         if self._tunes:
-            return attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(np.arange(self.shape[1])))
+            one_row = np.arange(genome.n_coordinates)[None]
+            return attempt._replace(phase=Phase.TUNING, covariance=Covariance.round(genome.n_coordinates, [one_row]))
         return attempt
 
-    def linear(self, key: int, normalizer: Normalizer, limit: float) -> Attempt:
+    def linear(self, key: int, normalizer: Normalizer, phase: Phase, limit: float | None) -> Attempt:
+        """:param limit: The first of those that it searches, or None for none."""
         assert self.law
         weights, n_rows, exits = self.law
         rows = self.matrices[0][:n_rows]
-        attempt = self._whitened(self.wide(key, normalizer), Phase.LINEAR, weights, [rows])
-        return attempt._replace(
-            covariance=Covariance.round(np.append(rows, exits)), saturation=Saturation.of(weights, rows, exits, limit)
-        )
-
-    def restless(self, key: int, normalizer: Normalizer) -> Attempt:
-        """It has no limits to search. Its first gain is from falling sooner, for which it would shut its outputs."""
-        assert self.law
-        rows = self.matrices[0][: self.law.n_rows]
-        attempt = self._whitened(self.wide(key, normalizer), Phase.RESTLESS, self.law.weights, [rows])
-        return attempt._replace(covariance=Covariance.round(rows.ravel()))
+        saturation = Saturation.of(weights, rows, exits, limit) if limit and len(exits) else None
+        searched = np.column_stack([rows, exits]) if saturation else rows
+        attempt = self._whitened(self.wide(key, normalizer), phase, weights, [rows], [searched])
+        return attempt._replace(saturation=saturation)
 
     def warm(self, key: int, given: Parameters) -> Attempt:
         genome, centre = self.genome.around(self.controller, given.weights[0])
@@ -133,24 +129,30 @@ class Starts:
         best = attempt.record.best
         weights = best.weights[0].copy()
         if attempt.whitening:  # The units beside a linear law get weights. No output depends on them yet.
-            law = attempt.whitening.shapes[0]
-            spare = self.matrices[0][len(law.places) :]
-            draws = _unit_draws(attempt.swarm.key, FEATURES, spare.shape)
-            weights[spare] = draws @ law.basis / math.sqrt(spare.shape[1])
+            spare = self.matrices[0][len(attempt.whitening.shapes[0].places) :]
+            weights[spare] = _unit_draws(attempt.swarm.key, FEATURES, spare.shape) / math.sqrt(spare.shape[1])
         normalizer = attempt.normalizer._replace(mean=best.mean[0], input_scale=best.input_scale[0])
         attempt = attempt._replace(normalizer=normalizer, record=attempt.record.renewed())
-        attempt = self._whitened(attempt, Phase.REFINING, weights, self.matrices)
-        covariance = Covariance.round(np.arange(len(weights)), REFINING_RATE / max(len(weights), MANY_WEIGHTS))
-        return attempt._replace(covariance=covariance, saturation=None)
+        attempt = self._whitened(attempt, Phase.REFINING, weights, self.matrices, self.matrices)
+        return attempt._replace(saturation=None)
 
-    def _whitened(self, attempt: Attempt, phase: Phase, weights: np.ndarray, matrices: list[np.ndarray]) -> Attempt:
+    def _whitened(
+        self,
+        attempt: Attempt,
+        phase: Phase,
+        weights: np.ndarray,
+        matrices: list[np.ndarray],
+        searched: list[np.ndarray],
+    ) -> Attempt:
         controller = self.controller
         at_rest = controller.activity(weights, np.zeros((1, controller.n_inputs)), np.zeros((1, controller.n_memory)))
         step_size = SCHEDULES[phase].first_step
         swarm = attempt.swarm
-        position = step_size * _unit_draws(swarm.key + swarm.generation, START, self.shape)
-        if phase == Phase.REFINING:
-            position *= FIRST_NUDGE
+        covariance = Covariance.round(self.shape[1], searched)
+        free = covariance.places
+        position = np.zeros(self.shape, np.float32)
+        std = step_size * FIRST_NUDGE if phase == Phase.REFINING else step_size
+        stir(position, swarm.key + START, swarm.generation, free, np.full(len(free), std, np.float32))
         zeros = np.zeros_like(position)
         return attempt._replace(
             swarm=swarm._replace(position=position, velocity=zeros, best_position=position, leader=zeros[0]),
@@ -158,6 +160,7 @@ class Starts:
             phase=phase,
             phase_began=swarm.age,
             whitening=Whitening.around(weights, matrices, at_rest),
+            covariance=covariance,
         )
 
 

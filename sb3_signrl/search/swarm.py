@@ -13,6 +13,7 @@ import numpy as np
 
 from sb3_signrl.search.bests import Best, global_best, personal_bests
 from sb3_signrl.search.settings import Settings
+from sb3_signrl.search.turbulence import stir
 from signrl_envs.compiling.jit import inline, jit
 from signrl_envs.simulation.noise import bits
 
@@ -33,6 +34,16 @@ class SwarmState(NamedTuple):
     average_return: np.ndarray  # Eq. 9.
     leader: np.ndarray
     leader_return: float
+
+
+class Gait(NamedTuple):
+    """How the swarm moves in one generation. The last three are for a blended leader."""
+
+    free: np.ndarray  # The coordinates that the turbulence moves.
+    step_size: float = 1.0  # Multiplies the turbulence.
+    greed: float = 1.0  # The higher, the more the leader follows the few best.
+    repulsion: float = 0.0  # The push away from the worse half, against the pull of the better.
+    pace: float = 1.0  # The share of that way that the leader goes.
 
 
 @dataclass(frozen=True)
@@ -59,13 +70,8 @@ class Swarm:
             return np.vstack([state.position, state.best_position])
         return state.position
 
-    def tell(self, state: SwarmState, returns: np.ndarray, step_size: float = 1.0, greed: float = 1.0) -> SwarmState:
-        """
-        The next state, given a return for each row of `ask`. A return that is not finite never wins.
-
-        :param step_size: Multiplies the turbulence.
-        :param greed: The higher, the more a blended leader follows the few best.
-        """
+    def tell(self, state: SwarmState, returns: np.ndarray, gait: Gait) -> SwarmState:
+        """The next state, given a return for each row of `ask`. A return that is not finite never wins."""
         s = self.settings
         n = len(state.position)
         generation = state.generation + 1
@@ -73,15 +79,17 @@ class Swarm:
         bests = Best(state.position, returns[:n])
         if len(returns) > n or not s.rescore:
             bests = personal_bests(Best(state.best_position, returns[n:] if s.rescore else state.best_return), bests)
-        leader = self._leader(state, bests, greed)
+        leader = self._leader(state, bests, gait)
 
         x = state.position
         pulls = np.array([s.inertia, s.cognitive, s.social], np.float32)
-        velocity = _accelerate(x, state.velocity, bests.position, leader.position, pulls, state.key, generation)
+        draws = (not s.turbulence, state.key, generation)
+        velocity = _accelerate(x, state.velocity, bests.position, leader.position, pulls, *draws)
         if s.turbulence:
+            std = np.full(x.shape[1], gait.step_size * s.turbulence, np.float32)
             # A scale moves a whole tensor at once, which soon drowns the search of its weights.
-            calm = 1 / (1 + (state.age / SCALE_AGE) ** 2)
-            _stir(velocity, state.key, generation, step_size * s.turbulence, self.n_scales, calm)
+            std[len(std) - self.n_scales :] /= 1 + (state.age / SCALE_AGE) ** 2
+            stir(velocity, state.key + TURBULENCE, generation, gait.free, std[gait.free])
         return SwarmState(
             state.key,
             generation,
@@ -95,9 +103,12 @@ class Swarm:
             leader_return=leader.score,
         )
 
-    def _leader(self, state: SwarmState, bests: Best, greed: float) -> Best:
+    def _leader(self, state: SwarmState, bests: Best, gait: Gait) -> Best:
         if self.settings.blend_leader:
-            leader = Best(_blend(bests.position, bests.score, median(bests.score), greed), -math.inf)
+            first = state.generation == 0  # There is no leader yet to go on from.
+            repulsion, pace = (0.0, 1.0) if first else (gait.repulsion, gait.pace)
+            weights = _weights(bests.score, standings(bests.score), median(bests.score), gait.greed, repulsion, pace)
+            leader = Best(_moved(state.leader, bests.position, weights), -math.inf)
         else:
             leader = global_best(Best(state.leader, -math.inf if self.settings.rescore else state.leader_return), bests)
         position = leader.position.copy()
@@ -142,55 +153,82 @@ def median(returns: np.ndarray) -> float:
     return float(ranked[(n_unsound + len(ranked) - 1) // 2])
 
 
-@jit
-def _blend(bests: np.ndarray, returns: np.ndarray, middle: float, greed: float) -> np.ndarray:
-    """
-    The mean of the better half, each weighted by a power of its lead over the median.
+def standings(scores: np.ndarray) -> np.ndarray:
+    """Each rank less the middle one, scaled so that the better half sums to 1 and the worse to -1. Ties share."""
+    return _standings(scores, scores.argsort())
 
-    So one discovery far above the rest leads almost alone, and many that are alike average out their luck.
+
+@jit
+def _standings(scores: np.ndarray, order: np.ndarray) -> np.ndarray:
+    n = len(scores)
+    ranks = np.empty(n)
+    total = first = 0
+    for end in range(1, n + 1):
+        if end == n or scores[order[end]] != scores[order[first]]:
+            for place in range(first, end):
+                ranks[order[place]] = first + end - n
+                total += max(first + end - n, 0)
+            first = end
+    for k in range(n):
+        ranks[k] /= max(total, 1)
+    return ranks
+
+
+@jit
+def _weights(
+    returns: np.ndarray, ranks: np.ndarray, middle: float, greed: float, repulsion: float, pace: float
+) -> np.ndarray:
+    """
+    The better half pulls, each by a power of its lead over the median. The worse half pushes, by rank.
+
+    So one discovery far above the rest leads almost alone, and one crash does not.
     """
     top = middle
     for score in returns:  # Numba's `max` of an array takes 0.3 s to compile.
         top = max(top, score)
-    leader = np.zeros(bests.shape[1], np.float32)
-    total = np.float32(0.0)
+    pulls = np.zeros(len(returns))
+    total = 0.0
     for k, score in enumerate(returns):
         if score > middle or score == top:
-            weight = np.float32(((score - middle) / (top - middle)) ** greed if top > middle else 1.0)
-            total += weight
-            for i in range(len(leader)):
-                leader[i] += weight * bests[k, i]
+            pulls[k] = ((score - middle) / (top - middle)) ** greed if top > middle else 1.0
+            total += pulls[k]
+    for k in range(len(pulls)):
+        pulls[k] = pace * (pulls[k] / total + repulsion * min(ranks[k], 0.0))
+    return pulls
+
+
+@jit
+def _moved(leader: np.ndarray, bests: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    moved = np.zeros(len(leader), np.float32)
+    for k in range(len(bests)):
+        weight = np.float32(weights[k])
+        for i in range(len(leader)):
+            moved[i] += weight * (bests[k, i] - leader[i])
     for i in range(len(leader)):
-        leader[i] /= total
-    return leader
+        moved[i] += leader[i]
+    return moved
 
 
 @jit
 def _accelerate(
-    x: np.ndarray, v: np.ndarray, own_best: np.ndarray, leader: np.ndarray, pulls: np.ndarray, key: int, generation: int
+    x: np.ndarray,
+    v: np.ndarray,
+    own_best: np.ndarray,
+    leader: np.ndarray,
+    pulls: np.ndarray,
+    is_random: bool,
+    key: int,
+    generation: int,
 ) -> np.ndarray:
-    """Eq. 7, for particle k and coordinate i."""
+    """Eq. 7, for particle k and coordinate i. Under turbulence r1 and r2 take their mean, or they would spoil it."""
     inertia, cognitive, social = pulls[0], pulls[1], pulls[2]
     n, size = x.shape
     velocity = np.empty((n, size), np.float32)
     for k in range(n):
         for i in range(size):
-            r1 = _draw(key, generation, COGNITIVE, k * size + i) if cognitive else cognitive
-            r2 = _draw(key, generation, SOCIAL, k * size + i)
+            r1 = _draw(key, generation, COGNITIVE, k * size + i) if is_random else np.float32(0.5)
+            r2 = _draw(key, generation, SOCIAL, k * size + i) if is_random else np.float32(0.5)
             velocity[k, i] = (
                 inertia * v[k, i] + cognitive * r1 * (own_best[k, i] - x[k, i]) + social * r2 * (leader[i] - x[k, i])
             )
     return velocity
-
-
-@jit
-def _stir(velocity: np.ndarray, key: int, generation: int, std: float, n_scales: int, calm: float) -> None:
-    """Add noise in mirrored pairs, whose luck then cancels in the leader."""
-    n, size = velocity.shape
-    width = np.float32(math.sqrt(12) * std)
-    scale_width = np.float32(width * calm)
-    for k in range(n):
-        sign = np.float32(1 - 2 * (k % 2))
-        for i in range(size):
-            draw = _draw(key, generation, TURBULENCE, k // 2 * size + i) - np.float32(0.5)
-            velocity[k, i] += sign * (width if i < size - n_scales else scale_width) * draw

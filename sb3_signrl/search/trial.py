@@ -72,7 +72,7 @@ def _mean_of_first(returns: np.ndarray, n: int) -> np.ndarray:
 def deal(
     layout: Layout, key: int, stream: int, generation: int, common: bool, hard_seeds: np.ndarray, length: float
 ) -> Jobs:
-    """:param length: Of a typical episode. Marks are spread evenly over its logarithm, as a transient's events are."""
+    """:param length: Of a typical episode. Marks are spread evenly over it."""
     n_ranked = layout.n_ranked * layout.n_episodes
     n = n_ranked + layout.n_players * layout.match_size
     jobs = Jobs(np.empty(n, np.int64), np.empty(n, np.int64), np.full(n, -1.0))
@@ -81,7 +81,7 @@ def deal(
         jobs.seeds[k] = _seed(key + stream, generation, episode if common else k)
         if layout.has_hard_start and episode == layout.n_episodes - 1:
             jobs.seeds[k] = hard_seeds[_seed(key + HARD, generation, 0) % len(hard_seeds)]
-        jobs.marks[k] = np.floor((length + 1) ** uniform(key + MARKS, generation, k)) - 1
+        jobs.marks[k] = np.floor(length * uniform(key + MARKS, generation, k))
     for k in range(n_ranked, n):
         player, episode = divmod(k - n_ranked, layout.match_size)
         jobs.which[k] = layout.n_ranked - 1 + player

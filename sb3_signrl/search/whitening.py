@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_signrl.controllers.base import Activity
+from sb3_signrl.search.products import add_product
 from signrl_envs.compiling.jit import jit
 
 MOST_SIGNALS = 128  # Beyond this, a generation has too few samples for C.
-LAW_RIDGE = 0.003  # Added to C's diagonal, as a share of it, for signals that depend on each other.
-NETWORK_RIDGE = 0.01
+RIDGE = 0.01  # Added to C's diagonal, as a share of it, for signals that depend on each other.
 DAMPING = 0.05  # Added to each sensitivity, which bounds the steps of a row that has no effect.
 LATER_SHARE = 0.6  # The steps of each matrix after the first, against the first's.
 FIRST_RATE = 0.5  # The weight of the n-th fit's samples is this over n...
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
     moment: np.ndarray  # C
     sensitivity: np.ndarray
     basis: np.ndarray  # L^-1
-    row_scale: np.ndarray
+    row_scale: np.ndarray  # A diagonal matrix.
 
 
 class Whitening(NamedTuple):
@@ -62,7 +62,7 @@ class Whitening(NamedTuple):
         """Fill a row of `weights` for each row of `positions`."""
         weights[: len(positions)] = self.origin
         for shape in self.shapes:
-            _add_steps(shape, positions, weights)
+            add_product(shape.places, shape.row_scale, shape.basis, positions, weights)
 
     def moved_to(self, position: np.ndarray) -> Whitening:
         weights = np.empty_like(self.origin[None])
@@ -83,13 +83,12 @@ class Whitening(NamedTuple):
 
 
 def _shapes(matrices: list[np.ndarray], moments: list[np.ndarray], sensitivities: list[np.ndarray]) -> list[Shape]:
-    ridge = LAW_RIDGE if len(matrices) == 1 else NETWORK_RIDGE
     shapes: list[Shape] = []
     for places, moment, sensitivity in zip(matrices, moments, sensitivities, strict=True):
         damped = sensitivity + DAMPING
         n_effective = max((sensitivity / damped).sum(), 1.0)  # The rows that have an effect.
         row_scale = (LATER_SHARE if shapes else 1.0) / np.sqrt(len(moment) * n_effective * damped)
-        shapes.append(Shape(places, moment, sensitivity, _basis(moment, ridge), row_scale.astype(np.float32)))
+        shapes.append(Shape(places, moment, sensitivity, _basis(moment), np.diag(row_scale.astype(np.float32))))
     return shapes
 
 
@@ -114,7 +113,7 @@ def _follow(moment: np.ndarray, signals: np.ndarray, trust: np.ndarray, rate: fl
 
 
 @jit
-def _basis(moment: np.ndarray, ridge: float) -> np.ndarray:
+def _basis(moment: np.ndarray) -> np.ndarray:
     """
     L^-1, by Gram-Schmidt in the inner product of C.
 
@@ -125,7 +124,7 @@ def _basis(moment: np.ndarray, ridge: float) -> np.ndarray:
     images = moment.copy()  # Each row of the basis, times C.
     for i in range(n):
         basis[i, i] = 1.0
-        images[i, i] += ridge * moment[i, i] + 1e-8
+        images[i, i] += RIDGE * moment[i, i] + 1e-8
         for k in range(i):
             overlap = images[k, i]
             for j in range(n):
@@ -136,18 +135,3 @@ def _basis(moment: np.ndarray, ridge: float) -> np.ndarray:
             basis[i, j] /= norm
             images[i, j] /= norm
     return basis.astype(np.float32)
-
-
-@jit
-def _add_steps(shape: Shape, positions: np.ndarray, weights: np.ndarray) -> None:
-    n_rows, n = shape.places.shape
-    step = np.empty(n, np.float32)
-    for k in range(len(positions)):
-        for row in range(n_rows):
-            step[:] = 0.0
-            for i in range(n):
-                z = shape.row_scale[row] * positions[k, shape.places[row, i]]
-                for j in range(n):
-                    step[j] += z * shape.basis[i, j]
-            for j in range(n):
-                weights[k, shape.places[row, j]] += step[j]

@@ -15,7 +15,7 @@ from sb3_signrl.linear.operating import cost_at_rest
 from sb3_signrl.rollout.base import Episodes, Jobs
 from sb3_signrl.rollout.compiled import CompiledBackend
 from sb3_signrl.rollout.scene import Scene
-from sb3_signrl.search.attempt import Phase
+from sb3_signrl.search.phases import Phase
 from sb3_signrl.search.trial import Trial
 from sb3_signrl.training.loop_specs import LoopJudge
 from signrl_envs.specs import Stable

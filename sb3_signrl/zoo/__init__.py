@@ -22,7 +22,7 @@ def sample_params(trial: Any, n_actions: int, n_envs: int, additional_args: dict
     trial.suggest_int("n_particles", 8, 128, log=True)
     trial.suggest_categorical("n_eval_episodes", [None, 1, 2, 4, 8])
     trial.suggest_float("inertia", 0.0, 0.5)
-    trial.suggest_float("social", 1.0, 2.0)
+    trial.suggest_float("social", 1.4, 2.6)
     trial.suggest_float("turbulence", 0.2, 3.0, log=True)
     trial.suggest_categorical("hidden_units", [0, 8, 20, 64])
     return convert_params(trial.params)

@@ -72,7 +72,7 @@ def _put(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def fenced(x: Vector) -> Vector:
-    """The same values. LLVM then stores them whole, and not under a mask, which is ten times slower on some CPUs."""
+    """The same values. LLVM then stores them whole, and not under a mask, which is slow on some CPUs."""
     return x
 
 
